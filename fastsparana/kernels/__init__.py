@@ -1,0 +1,1 @@
+"""Hand-written kernels: Numba for the CPU, Triton for CUDA. Nothing here imports fastai."""

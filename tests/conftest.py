@@ -1,0 +1,26 @@
+import os
+from pathlib import Path
+
+import matplotlib
+import matplotlib.pyplot as plt
+import pytest
+import torch
+
+matplotlib.use("Agg")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Every test starts seeded, in a folder of its own, and leaves no figure open."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    yield
+    plt.close("all")
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("FASTSPARANA_DATA")
+    if not folder:
+        pytest.skip("FASTSPARANA_DATA is unset")
+    return Path(folder)
