@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/members.ipynb #7731632c
+# %% ../nbs/api/members.ipynb #35f98c3f
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,7 +14,7 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastsparana.overrides import override_attribute
 
-# %% ../nbs/api/members.ipynb #a146e53c
+# %% ../nbs/api/members.ipynb #e3d64160
 class StackedMembers(nn.Module):
     "The base class of ensembles."
 
@@ -23,7 +23,7 @@ class StackedMembers(nn.Module):
     loop_reason: str | None = None  # while set, members run in a loop
     running_member: int | None = None  # the member whose forward pass the loop is in
 
-# %% ../nbs/api/members.ipynb #15a548d4
+# %% ../nbs/api/members.ipynb #963b1cdd
 def unwrapped(model: nn.Module) -> nn.Module:
     "`model` without torch's parallel wrapper."
     return model.module if isinstance(model, DataParallel | DistributedDataParallel) else model

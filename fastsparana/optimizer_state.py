@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/optimizer_state.ipynb #83c181ce
+# %% ../nbs/api/optimizer_state.ipynb #51ca3539
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 _KEY = "fastsparana"
 _FORMAT = 1
 
-# %% ../nbs/api/optimizer_state.ipynb #b9379ece
+# %% ../nbs/api/optimizer_state.ipynb #0df7dd8c
 def _innermost(opt: Any) -> Any:
     while "opt" in vars(opt):
         opt = opt.opt
@@ -31,7 +31,7 @@ def parameter_state(opt: Any, parameter: Tensor) -> dict[str, Any]:
     "The update rule's state for `parameter`, such as Adam's moments."
     return _innermost(opt).state.setdefault(parameter, {})
 
-# %% ../nbs/api/optimizer_state.ipynb #ba8740af
+# %% ../nbs/api/optimizer_state.ipynb #102b8c32
 def _store(opt: Any, create: bool = True) -> dict[str, Any]:
     inner = _innermost(opt)
     # torch saves state under any key. fastai saves only that of parameters, and its rules ignore entries they do not know.
@@ -59,7 +59,7 @@ def shadows(opt: Any, name: str) -> dict[int, Tensor]:
     "Saved tensors that follow the weights entry for entry (an average, say), by position in `optimized_parameters`."
     return _store(opt)["shadows"].setdefault(name, {})
 
-# %% ../nbs/api/optimizer_state.ipynb #c06b60dc
+# %% ../nbs/api/optimizer_state.ipynb #b356b57a
 def _tensors_following(opt: Any, parameter: Tensor) -> Iterator[tuple[Any, Any]]:
     "The container and key of each tensor that has one entry for each of `parameter`'s."
     state = _innermost(opt).state.get(parameter, {})

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/overrides.ipynb #ba3d5c6f
+# %% ../nbs/api/overrides.ipynb #2e42163d
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import nn
 
-# %% ../nbs/api/overrides.ipynb #e90eb579
+# %% ../nbs/api/overrides.ipynb #9a2d2fa1
 @contextmanager
 def override_attribute(owner: object, name: str, value: object) -> Iterator[None]:
     "Shadow `owner.name` on the instance. On a module this hides a parameter without unregistering it."
@@ -26,14 +26,14 @@ def override_attribute(owner: object, name: str, value: object) -> Iterator[None
         attributes.pop(name, None)
         attributes.update(shadowed)
 
-# %% ../nbs/api/overrides.ipynb #5b6dd82a
+# %% ../nbs/api/overrides.ipynb #f85a5da9
 @contextmanager
 def override_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
     "Run `wrapper(forward, *args, **kwargs)` in place of `module.forward`. Overrides nest."
     with override_attribute(module, "forward", partial(wrapper, module.forward)):
         yield
 
-# %% ../nbs/api/overrides.ipynb #a9a290f1
+# %% ../nbs/api/overrides.ipynb #9d732495
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     "Whether `module` is exactly a `kind` with no override or hook, so that a fast path may skip calling it."
     hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)

@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/ranks.ipynb #171a2d73
+# %% ../nbs/api/ranks.ipynb #26f16267
 from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 _replicas: WeakSet[nn.Module] = WeakSet()
 
-# %% ../nbs/api/ranks.ipynb #c0845050
+# %% ../nbs/api/ranks.ipynb #f6424fe7
 @contextmanager
 def replicated(model: nn.Module) -> Iterator[None]:
     "Declare that every rank holds the same `model`."
@@ -45,3 +46,47 @@ def copy_from_first_replica_(model: nn.Module, tensor: Tensor) -> Tensor:
     if is_replicated(model):
         dist.broadcast(tensor, src=0)
     return tensor
+
+# %% ../nbs/api/ranks.ipynb #8cea54b4
+_NO_GRADIENT, _SPARSE, _DENSE = range(3)
+
+
+def _mean_of_rows(gradient: Tensor) -> Tensor:
+    "The mean of the ranks' row-sparse gradients. NCCL reduces no sparse tensors, so the rows are gathered."
+    gradient = gradient.coalesce()
+    ranks, rows, values = dist.get_world_size(), gradient.indices()[0], gradient.values()
+    counts = [rows.new_zeros(1) for _ in range(ranks)]
+    dist.all_gather(counts, rows.new_tensor([len(rows)]))
+    sizes, gathered = torch.cat(counts).tolist(), []
+    for own in (rows, values):
+        padded = torch.cat([own, own.new_zeros(max(sizes) - len(own), *own.shape[1:])])
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded)
+        gathered.append(torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)]))
+    mean = torch.sparse_coo_tensor(gathered[0][None], gathered[1] / ranks, gradient.shape, check_invariants=False)
+    return mean.coalesce()
+
+
+@torch.no_grad()
+def average_gradients(model: nn.Module) -> None:
+    "Give each trainable parameter the mean gradient of all ranks, with zero for a rank that did not use it."
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    if not parameters:
+        return
+    own = [_NO_GRADIENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters]
+    kinds = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
+    dist.all_reduce(kinds, dist.ReduceOp.MAX)
+    dense: dict[torch.dtype, list[Tensor]] = {}
+    for parameter, kind in zip(parameters, kinds.tolist(), strict=True):
+        if kind == _NO_GRADIENT:
+            continue
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        if kind == _SPARSE:
+            parameter.grad = _mean_of_rows(gradient if gradient.is_sparse else gradient.to_sparse(1))
+        else:
+            parameter.grad = gradient.to_dense()
+            dense.setdefault(parameter.dtype, []).append(parameter.grad)
+    for gradients in dense.values():
+        flat = mean_over_replicas_(model, torch.cat([each.flatten() for each in gradients]))
+        for gradient, mean in zip(gradients, flat.split([each.numel() for each in gradients]), strict=True):
+            gradient.copy_(mean.view_as(gradient))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/scopes.ipynb #ac4a086f
+# %% ../nbs/api/scopes.ipynb #297d7202
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -15,7 +15,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import noop
 
-# %% ../nbs/api/scopes.ipynb #08565697
+# %% ../nbs/api/scopes.ipynb #f19d8c7e
 class ScopedCallback(Callback):
     "A callback whose `around_<stage>` and `during_<stage>` context managers are always left, whatever is raised."
 
@@ -30,7 +30,7 @@ class ScopedCallback(Callback):
         if value is not None:
             _ScopeRunner.attach(value, self)
 
-# %% ../nbs/api/scopes.ipynb #931c8985
+# %% ../nbs/api/scopes.ipynb #a4d9e3fa
 class _ScopeRunner:
     "Stands in for `_with_events` on one Learner for as long as that Learner has a `ScopedCallback`."
 
@@ -70,7 +70,7 @@ class _ScopeRunner:
                 stack.enter_context(getattr(callback, scope)())
             work()
 
-# %% ../nbs/api/scopes.ipynb #7b1af27f
+# %% ../nbs/api/scopes.ipynb #84de7e7c
 def in_lr_find(learn: Learner) -> bool:
     "Whether the running fit is `lr_find`'s trial, whose effects must not last."
     return "lr_finder" in vars(learn)

@@ -1,0 +1,147 @@
+"""Data-parallel runs. Under torchrun this file runs them all; the tests run each in one process too."""
+
+import os
+import sys
+from functools import partial
+
+import fastai.callback.schedule  # noqa: F401
+import torch
+import torch.nn.functional as F
+from fastai.callback.core import Callback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
+from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.data.core import DataLoaders
+from fastai.data.load import DataLoader
+from fastai.learner import Learner
+from fastai.metrics import accuracy
+from fastai.optimizer import SGD
+from fastai.torch_core import rank_distrib, set_seed
+from torch import nn
+
+import fastsparana.distributed  # noqa: F401
+
+CASES = {}
+
+
+def case(function):
+    CASES[function.__name__] = function
+    return function
+
+
+def items(count, *shape):
+    x = torch.randn(count, *shape, generator=torch.Generator().manual_seed(count))
+    return list(zip(x, x.flatten(1)[:, :3].argmax(1), strict=True))
+
+
+def mlp():
+    return nn.Sequential(nn.Linear(12, 24), nn.Tanh(), nn.Linear(24, 3))
+
+
+def learner(model, *cbs, count=64, shape=(12,), loader=DataLoader):
+    dls = DataLoaders(loader(items(count, *shape), batch_size=8, shuffle=True), DataLoader(items(21, *shape), bs=8))
+    opt_func = partial(SGD, mom=0.9)
+    return Learner(dls, model, loss_func=F.cross_entropy, opt_func=opt_func, lr=0.05, metrics=accuracy, cbs=list(cbs))
+
+
+def fitted(learn, epochs=2):
+    with learn.distributed_ctx():
+        learn.fit(epochs)
+    return learn
+
+
+@case
+def dense():
+    return fitted(learner(mlp(), GradientClip(0.5)))
+
+
+@case
+def uneven_last_batch():
+    return fitted(learner(mlp(), count=69))
+
+
+@case
+def last_batch_of_one_item():
+    return fitted(learner(mlp(), count=65))
+
+
+@case
+def accumulation():
+    return fitted(learner(mlp(), GradientAccumulation(21), count=69))
+
+
+@case
+def torch_loader():
+    return fitted(learner(mlp(), count=69, loader=torch.utils.data.DataLoader))
+
+
+class Switch(nn.Module):
+    """Uses a layer only for rare inputs, and an embedding with sparse gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.common, self.rare, self.unused = nn.Linear(12, 3), nn.Linear(12, 3), nn.Linear(1, 1)
+        self.table = nn.Embedding(12, 3, sparse=True)
+
+    def forward(self, x):
+        y, is_rare = self.common(x) + self.table(x.argmax(1)), x[:, :1] > 1.2
+        return y + is_rare * self.rare(x) if is_rare.any() else y
+
+
+@case
+def missing_and_sparse_gradients():
+    learn = learner(Switch())
+    learn.opt_func = SGD
+    return fitted(learn)
+
+
+@case
+def trackers():
+    return fitted(learner(mlp(), SaveModelCallback(), EarlyStoppingCallback(min_delta=0.2, patience=1)), epochs=9)
+
+
+@case
+def after_lr_find():
+    learn = learner(mlp())
+    with learn.distributed_ctx():
+        learn.lr_find(num_it=6, suggest_funcs=None, show_plot=False)
+        learn.fit_one_cycle(2)
+    return learn
+
+
+@case
+def batchnorm():
+    return fitted(learner(nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))))
+
+
+@case
+def loads_half_of_each_batch():
+    sizes = set()
+    learn = fitted(learner(mlp(), Callback(before_step=lambda cb: sizes.add(len(cb.x)))))
+    assert sizes == {8 // int(os.environ.get("WORLD_SIZE", 1))}
+    assert learn.dls.train.bs == 8
+    return learn
+
+
+def outcome(name):
+    # Ranks start from different weights, patterns and shuffles. Rank 0's must win.
+    set_seed(rank_distrib())
+    learn = CASES[name]()
+    log = torch.tensor([list(row) for row in learn.recorder.values])
+    return {"state": learn.model.state_dict(), "log": log, "predictions": learn.get_preds()[0]}
+
+
+def refusals():
+    odd, stream = learner(mlp()), learner(mlp())
+    odd.dls.train.bs, stream.dls.train = 7, DataLoader(iter(items(8, 12)), bs=8)
+    messages = []
+    for learn in (odd, stream):
+        try:
+            fitted(learn)
+        except (TypeError, ValueError) as error:
+            messages.append(str(error))
+    return messages
+
+
+if __name__ == "__main__":
+    results = {name: outcome(name) for name in sys.argv[1:] or CASES}
+    torch.save(results | {"refusals": refusals()}, f"rank{rank_distrib()}.pt")
