@@ -1,0 +1,185 @@
+"""Pruning, RigL and SET on MNIST with LeNet-300-100.
+
+    python benchmarks/sparse_training.py accuracy [RECIPE...]          test accuracy and file size, 3 seeds
+    python benchmarks/sparse_training.py validate RECIPE [KEY=VALUE...] a recipe on the validation split, to choose settings
+    python benchmarks/sparse_training.py epoch                         seconds for an epoch of each method
+    python benchmarks/sparse_training.py overhead                      what RigL's rounds add to training time
+
+`validate` trains on 50,000 training images and scores the other 10,000. Only `accuracy` reads the test set.
+"""
+
+import argparse
+import ast
+import io
+import statistics
+import time
+import warnings
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import fastai.callback.schedule  # noqa: F401
+import numpy as np
+import torch
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner, Recorder
+from fastai.optimizer import Adam
+from harness import data_file, hardware, interleaved_medians, print_table
+from torch import nn
+
+from fastsparana.sparse.convert import sparsify, to_sparse
+from fastsparana.sparse.layers import SparseLinear
+from fastsparana.sparse.prune_callback import PruneCallback
+from fastsparana.sparse.rewiring import RigLCallback, SETCallback
+
+
+@dataclass(frozen=True)
+class Recipe:
+    method: str  # dense, prune, static, rigl or set
+    sparsity: float = 0.0
+    epochs: int = 20
+    lr: float = 1e-2
+    wd: float = 0.1
+    bs: int = 128
+    smoothing: float = 0.1
+    input_dropout: float = 0.0
+
+
+RECIPES = {
+    "dense": Recipe("dense"),
+    "prune98": Recipe("prune", 0.98),
+    "rigl90": Recipe("rigl", 0.9),
+    "rigl98": Recipe("rigl", 0.98),
+    "set90": Recipe("set", 0.9),
+}
+LONG_RECIPES = {"record": Recipe("rigl", 1 - 6650 / 266_200, epochs=100)}
+
+
+class Batches:
+    """Slices of tensors in memory, so that the times are the model's and not the loader's."""
+
+    def __init__(self, x, y, bs, shuffle):
+        self.x, self.y, self.bs, self.shuffle = x, y, bs, shuffle
+
+    def __len__(self):
+        return -(-len(self.x) // self.bs)
+
+    def __iter__(self):
+        order = torch.randperm(len(self.x)) if self.shuffle else torch.arange(len(self.x))
+        return ((self.x[part], self.y[part]) for part in order.split(self.bs))
+
+
+@cache
+def mnist(split):
+    with np.load(data_file("mnist.npz")) as arrays:
+        images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
+    return (torch.from_numpy(images).flatten(1) / 255 - 0.1307) / 0.3081, torch.from_numpy(labels).long()
+
+
+def mlp(*widths):
+    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    return nn.Sequential(*layers[:-1])
+
+
+def make_learner(recipe, x, y, widths=(784, 300, 100, 10)):
+    model = mlp(*widths)
+    if recipe.input_dropout:
+        model.insert(0, nn.Dropout(recipe.input_dropout))
+    if recipe.method in ("static", "rigl", "set"):
+        sparsify(model, recipe.sparsity)
+    callbacks = {"prune": partial(PruneCallback, recipe.sparsity), "rigl": RigLCallback, "set": SETCallback}
+    dls = DataLoaders(Batches(x, y, recipe.bs, True), Batches(x[:0], y[:0], recipe.bs, False), device="cpu")
+    loss = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing)
+    learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=callbacks.get(recipe.method, list)())
+    return learn.remove_cbs([each for each in learn.cbs if each.order >= Recorder.order])
+
+
+def train(recipe, seed, x, y):
+    torch.manual_seed(seed)
+    learn = make_learner(recipe, x, y)
+    learn.fit_one_cycle(recipe.epochs, recipe.lr)
+    return to_sparse(learn, min_sparsity=0.5, report=False).model.eval()
+
+
+@torch.no_grad()
+def percent_correct(model, x, y):
+    return 100 * (torch.cat([model(part) for part in x.split(500)]).argmax(1) == y).double().mean().item()
+
+
+def weight_count(model):
+    layers = [each for each in model if isinstance(each, nn.Linear | SparseLinear)]
+    return sum(each.nnz if isinstance(each, SparseLinear) else int(each.weight.count_nonzero()) for each in layers)
+
+
+def file_bytes(model):
+    file = io.BytesIO()
+    torch.save(model.state_dict(), file)
+    return file.getbuffer().nbytes
+
+
+def accuracy(words):
+    rows = []
+    for name in words or RECIPES:
+        recipe, results = (RECIPES | LONG_RECIPES)[name], []
+        for seed in range(3):
+            model = train(recipe, seed, *mnist("train"))
+            results.append(percent_correct(model, *mnist("test")))
+            print(f"{name}, seed {seed}: {results[-1]:.2f}%", flush=True)
+        seeds = ", ".join(f"{each:.2f}" for each in results)
+        rows.append([name, f"{statistics.mean(results):.2f}", seeds, weight_count(model), file_bytes(model)])
+    print_table(["recipe", "test accuracy, %", "seeds", "weights", "file, bytes"], rows)
+
+
+def validate(words):
+    x, y = mnist("train")
+    for trial in " ".join(words).split("+"):  # several trials are joined by +
+        name, *settings = trial.split()
+        changes = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in settings)}
+        recipe, start = replace((RECIPES | LONG_RECIPES)[name], **changes), time.process_time()
+        model = train(recipe, 100, x[:50_000], y[:50_000])
+        score = percent_correct(model, x[50_000:], y[50_000:])
+        print(f"{recipe}: {score:.2f}% on validation, {time.process_time() - start:.0f} CPU s", flush=True)
+
+
+def epoch(_):
+    """Two-epoch fits, so that SET rewires. Pruning does the 5 rounds an epoch that a 20-epoch fit averages."""
+    learners = {name: make_learner(recipe, *mnist("train")) for name, recipe in RECIPES.items()}
+
+    def fit(name):
+        learn = learners[name]
+        if name == "prune98":
+            learn.prune.rounds = 10
+        learn.fit_one_cycle(2, RECIPES[name].lr)
+
+    seconds = interleaved_medians({name: partial(fit, name) for name in learners}, rounds=3)
+    rows = [[name, f"{each / 2:.2f}", f"{seconds['dense'] / each:.2f}×"] for name, each in seconds.items()]
+    print_table(["recipe", "seconds an epoch", "speed against dense"], rows)
+
+
+def overhead(_):
+    """The same sparse model with and without RigL, which rewires for the whole fit at its largest fraction."""
+    rows = []
+    for widths, sparsity, bs, steps in (
+        ((784, 300, 100, 10), 0.9, 128, 401),
+        ((784, 300, 100, 10), 0.98, 128, 401),
+        ((784, 4096, 4096, 10), 0.95, 256, 101),
+        ((784, 4096, 4096, 10), 0.99, 256, 101),
+    ):
+        x, y = (each[: bs * steps] for each in mnist("train"))
+        learn = make_learner(Recipe("static", sparsity, bs=bs), x, y, widths)
+        rigl = RigLCallback(end=1, anneal=False)
+        fits = {"static": partial(learn.fit, 1, 1e-3), "rigl": partial(learn.fit, 1, 1e-3, cbs=rigl)}
+        static, rewired = interleaved_medians(fits, rounds=5).values()
+        times = (f"{1000 * each / steps:.2f}" for each in (static, rewired))
+        rows.append(["-".join(map(str, widths)), f"{sparsity:.0%}", bs, *times, f"{rewired / static - 1:+.1%}"])
+    print_table(["MLP", "sparsity", "batch", "ms a step, fixed pattern", "with RigL", "added"], rows)
+
+
+if __name__ == "__main__":
+    commands = {each.__name__: each for each in (accuracy, validate, epoch, overhead)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("command", choices=commands)
+    parser.add_argument("words", nargs="*")
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore", FutureWarning)
+    print(hardware(), flush=True)
+    commands[arguments.command](arguments.words)
