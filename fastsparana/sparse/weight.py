@@ -69,6 +69,9 @@ class _LazyWeight(Tensor):
             return cls(values.detach(), crow, col, args[0].dense_shape)
         if func is F.linear and len(args) > 1 and _is_sparse_product(*args[:2]):
             return sparse_linear(args[0], *args[1].parts, *args[2:], **kwargs)
+        if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
+            # Its body passes the weight on to F.linear.
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
         args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs))
         return func(*args, **kwargs)
 

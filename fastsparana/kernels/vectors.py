@@ -1,0 +1,233 @@
+"""Explicit float32 vectors and raw pointers for Numba.
+
+A vector may be wider than a register: LLVM spreads it over as many as the instruction set needs.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic, models, register_model
+
+LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+
+_FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+
+
+class Vector(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"float32x{width}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
+
+
+def _llvm(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args, **flags)
+
+
+def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+    lanes = list(lanes)
+    return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes))
+
+
+def _splat(builder: Any, scalar: Any, width: int) -> Any:
+    vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, width), None), scalar, _INT32(0))
+    return _shuffle(builder, vector, vector, [0] * width)
+
+
+def _vector_pointer(builder: Any, pointer: Any, index: Any, width: int) -> Any:
+    return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(_FLOAT, width).as_pointer())
+
+
+def _load(builder: Any, pointer: Any, index: Any, width: int) -> Any:
+    return builder.load(_vector_pointer(builder, pointer, index, width), align=4)
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return _llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def _total(builder: Any, vector: Any) -> Any:
+    name = f"vector.reduce.fadd.v{vector.type.count}f32"
+    return _llvm(builder, name, _FLOAT, _FLOAT(-0.0), vector, fastmath=("reassoc",))
+
+
+@intrinsic(prefer_literal=True)
+def splat(typing: Any, scalar: Any, width: Any) -> Any:
+    """`scalar` in each of `width` lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _splat(builder, args[0], width.literal_value)
+
+    return Vector(width.literal_value)(types.float32, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
+    """`pointer[index : index + width]`, at any alignment."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return _load(builder, args[0], args[1], width.literal_value)
+
+    return Vector(width.literal_value)(pointer, types.int64, width), generate
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, index: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.store(args[2], _vector_pointer(builder, args[0], args[1], vector.width), align=4)
+
+    return types.void(pointer, types.int64, vector), generate
+
+
+@intrinsic(prefer_literal=True)
+def gather(typing: Any, pointer: Any, indices: Any, first: Any, width: Any) -> Any:
+    """`pointer[indices[first : first + width]]`. Gather instructions are slower than this on many processors."""
+    lanes = width.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.Constant(ir.VectorType(_FLOAT, lanes), None)
+        for lane in range(lanes):
+            index = builder.load(builder.gep(args[1], [builder.add(args[2], _INT64(lane))]))
+            vector = builder.insert_element(vector, builder.load(builder.gep(args[0], [index])), _INT32(lane))
+        return vector
+
+    return Vector(lanes)(pointer, indices, types.int64, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def all_below(typing: Any, indices: Any, first: Any, limit: Any, width: Any) -> Any:
+    """Whether all of `indices[first : first + width]` are in `range(limit)`."""
+    lanes = width.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.bitcast(builder.gep(args[0], [args[1]]), ir.VectorType(_INT32, lanes).as_pointer())
+        below = builder.icmp_unsigned("<", builder.load(pointer, align=4), _splat(builder, args[2], lanes))
+        return _llvm(builder, f"vector.reduce.and.v{lanes}i1", ir.IntType(1), below)
+
+    return types.boolean(indices, types.int64, types.int32, width), generate
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, fused where the processor can."""
+    return a(a, b, c), lambda context, builder, signature, args: _multiply_add(builder, *args)
+
+
+@intrinsic
+def total(typing: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+    return types.float32(vector), lambda context, builder, signature, args: _total(builder, args[0])
+
+
+@intrinsic
+def dot(typing: Any, a: Any, b: Any) -> Any:
+    """The sum of `a * b`, with one reduction across a register's lanes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = None
+        for first in range(0, a.width, LANES):
+            left, right = (_shuffle(builder, each, each, range(first, first + LANES)) for each in args)
+            sums = builder.fmul(left, right) if sums is None else _multiply_add(builder, left, right, sums)
+        return _total(builder, sums)
+
+    return types.float32(a, b), generate
+
+
+def _swap_blocks(builder: Any, rows: list[Any], distance: int, block: int, group: int) -> None:
+    """Interleave the `block`-lane pieces of rows that are `distance` apart, within each `group` of lanes."""
+    for i in (i for i in range(LANES) if not i & distance):
+        pair = rows[i], rows[i + distance]
+        for half in (0, 1):
+            lanes = [
+                start + half * group // 2 + piece + side + lane
+                for start in range(0, LANES, group)
+                for piece in range(0, group // 2, block)
+                for side in (0, LANES)
+                for lane in range(block)
+            ]
+            rows[i + half * distance] = _shuffle(builder, *pair, lanes)
+
+
+@intrinsic
+def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
+    """Transpose `LANES` rows of `LANES` floats through registers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        rows = [_load(builder, args[0], builder.mul(args[1], _INT64(i)), LANES) for i in range(LANES)]
+        # Squares of 4 are transposed inside 128-bit lanes, where shuffles are cheapest, and then moved whole.
+        for distance in (2, 1):
+            _swap_blocks(builder, rows, distance, 1, 4)
+        for distance in (8, 4) if LANES == 16 else (4,):
+            _swap_blocks(builder, rows, distance, 4, LANES)
+        for i, row in enumerate(rows):
+            builder.store(row, _vector_pointer(builder, args[2], builder.mul(args[3], _INT64(i)), LANES), align=4)
+
+    return types.void(source, types.int64, target, types.int64), generate
+
+
+@intrinsic
+def at(typing: Any, pointer: Any, index: Any) -> Any:
+    """The pointer to `pointer[index]`."""
+    return pointer(pointer, types.int64), lambda context, builder, signature, args: builder.gep(args[0], [args[1]])
+
+
+@intrinsic
+def given(typing: Any, pointer: Any) -> Any:
+    """Whether `pointer` is not null."""
+    return types.boolean(pointer), lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0])
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
+    """Ask for the cache line of `pointer[index]`, which need not exist."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
+        _llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+
+    return types.void(pointer, types.int64), generate
+
+
+@intrinsic
+def atomic_add(typing: Any, pointer: Any, amount: Any) -> Any:
+    """Add to `pointer[0]`, and return what it held before."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.atomic_rmw("add", args[0], args[1], "seq_cst")
+
+    return types.int64(pointer, types.int64), generate
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call the `Native` function at `address` with a tuple of pointers and int64."""
+    if not all(isinstance(each, types.CPointer) or types.unliteral(each) == types.int64 for each in arguments):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = cgutils.unpack_tuple(builder, args[1])
+        function = ir.FunctionType(_INT64, [value.type for value in values])
+        return builder.call(builder.inttoptr(args[0], function.as_pointer()), values)
+
+    return types.int64(types.int64, arguments), generate
+
+
+@intrinsic(prefer_literal=True)
+def call_with_array(typing: Any, address: Any, first: Any, rest: Any, count: Any) -> Any:
+    """Call the function at `address` with `first` and `rest[:count]`. In C, surplus arguments are ignored."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [args[1], *(builder.load(builder.gep(args[2], [_INT64(i)])) for i in range(count.literal_value))]
+        function = ir.FunctionType(_INT64, [_INT64] * len(values))
+        return builder.call(builder.inttoptr(args[0], function.as_pointer()), values)
+
+    return types.int64(types.int64, types.int64, rest, count), generate

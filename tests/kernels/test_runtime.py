@@ -1,0 +1,165 @@
+"""Threads, forks, memory and the kernel cache."""
+
+import gc
+import multiprocessing
+import os
+import subprocess
+import sys
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastsparana
+from fastsparana.kernels import cpu, threads
+from fastsparana.sparse.layers import SparseConv2d, SparseLinear
+from tests.kernels.oracle import assert_matches_oracle, assert_near
+
+ROOT = Path(fastsparana.__file__).parents[1]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses fork or /proc")
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def run_python(source, **env):
+    env = os.environ | {"PYTHONPATH": str(ROOT)} | env
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(source)], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_kernels_follow_torch_threads(two_threads, monkeypatch):
+    layer, x, parts = SparseLinear(300, 300, 0.7), torch.randn(256, 300), []
+    monkeypatch.setattr(cpu, "run", lambda task, n, *args: parts.append(n) or threads.run(task, n, *args))
+    for count in (2, 1):
+        torch.set_num_threads(count)
+        parts.clear()
+        assert_matches_oracle(layer, x)
+        assert set(parts) == {count}
+
+
+def test_python_threads_share_a_layer(two_threads):
+    layer = SparseLinear(300, 200, 0.7)
+    inputs = [torch.randn(samples, 300, requires_grad=True) for samples in (128, 250, 100, 384) * 5]
+
+    def step(x):
+        y = layer(x)
+        return y, *torch.autograd.grad(y.square().sum(), (x, layer.values))
+
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(step, inputs))
+    for x, result in zip(inputs, results, strict=True):
+        for actual, expected in zip(result, step(x), strict=True):
+            assert_near(actual, expected)
+
+
+@linux_only
+def test_forked_workers_after_the_parent_used_its_threads(two_threads):
+    layer, x = SparseLinear(300, 200, 0.7).requires_grad_(False), torch.randn(256, 300)
+    expected = layer(x)
+    options = {"num_workers": 2, "multiprocessing_context": "fork", "timeout": 60}
+    loader = torch.utils.data.DataLoader(x, batch_size=128, collate_fn=lambda rows: layer(torch.stack(rows)), **options)
+    assert torch.equal(torch.cat(list(loader)), expected)
+
+    def in_child():  # unlike a DataLoader's worker, it still has two threads
+        sys.exit(int((layer(x).numpy() != expected.numpy()).any()))
+
+    child = multiprocessing.get_context("fork").Process(target=in_child, daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+
+
+@linux_only
+def test_a_long_run_does_not_grow():
+    model = torch.nn.Sequential(SparseConv2d(4, 8, 3), torch.nn.Flatten(), SparseLinear(8 * 36, 100))
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def resident_after(steps):
+        for step in range(steps):
+            model(torch.randn(100 + step % 20, 4, 8, 8)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gc.collect()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())
+
+    (bytes_before, objects_before), (bytes_after, objects_after) = resident_after(100), resident_after(1500)
+    assert bytes_after - bytes_before < 4 * 2**20  # one leaked gradient of values per step would be 16 MiB
+    assert objects_after - objects_before < 300
+
+
+@linux_only
+def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
+    grown = run_python("""
+        import sys, torch
+        from fastsparana.sparse.layers import SparseLinear
+        assert not {"fastai", "numba", "triton"} & set(sys.modules)
+
+        def kilobytes(field):
+            return int(open("/proc/self/status").read().split(field)[1].split()[0])
+
+        before = kilobytes("VmRSS:")
+        layer, x = SparseLinear(200_000, 200_000, 1 - 1e-4), torch.randn(64, 200_000)
+        optimizer, losses = torch.optim.Adam(layer.parameters(), lr=0.01), []
+        for _ in range(2):
+            loss = layer(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+        fresh = SparseLinear(200_000, 200_000, 1.0)
+        fresh.load_state_dict(layer.state_dict())
+        assert fresh.nnz == 4_000_000 and losses[1] < losses[0] and "fastai" not in sys.modules
+        print(kilobytes("VmHWM:") - before)
+    """)
+    assert int(grown) * 1024 < 10**9
+
+
+ONE_KERNEL = """
+    import torch
+    from fastsparana.sparse.layers import SparseLinear
+    layer, x = SparseLinear(20, 10, 0.5), torch.randn(1, 20)
+    torch.testing.assert_close(layer(x), layer.to_dense()(x))
+"""
+
+
+@linux_only
+def test_the_cache_of_a_read_only_install(tmp_path):
+    # Permissions do not bind root, so files stand where the folders would have to be made.
+    package = tmp_path / "site" / "fastsparana"
+    for source in (ROOT / "fastsparana").rglob("*.py"):
+        target = package / source.relative_to(ROOT / "fastsparana")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(source.read_bytes())
+        (target.parent / "__pycache__").touch()
+    (tmp_path / "no home").touch()
+
+    def cache_log(home):
+        env = {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": "", "NUMBA_DEBUG_CACHE": "1"}
+        return run_python(ONE_KERNEL, HOME=str(tmp_path / home), XDG_CACHE_HOME=str(tmp_path / home), **env)
+
+    assert "data saved" in cache_log("home")
+    second_run = cache_log("home")
+    assert "data loaded" in second_run
+    assert "data saved" not in second_run
+    assert "data" not in cache_log("no home")
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use narrow vectors")
+def test_narrow_vectors():
+    source = """
+        from fastsparana.kernels.vectors import LANES
+        from tests.kernels.oracle import assert_matches_oracle, conv_case, linear_case
+        assert LANES == 8
+        for seed in range(25):
+            assert_matches_oracle(*linear_case(seed))
+            assert_matches_oracle(*conv_case(seed))
+    """
+    run_python(source, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
