@@ -10,6 +10,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
+from typing import Any
 
 import torch
 
@@ -37,10 +38,10 @@ def _cpu_peak(function: Callable[[], object]) -> int:
     finally:
         with _native_stderr_muted():
             profile.__exit__(None, None, None)
-    assert profile.kineto_results is not None
+    results: Any = profile.kineto_results
     changes = [
         (event.start_ns(), event.nbytes())
-        for event in profile.kineto_results.events()
+        for event in results.events()
         if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
     ]
     changes.sort(key=lambda change: change[0])
