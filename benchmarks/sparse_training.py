@@ -1,9 +1,9 @@
 """Pruning, RigL and SET on MNIST with LeNet-300-100.
 
-    python benchmarks/sparse_training.py accuracy [RECIPE...]          test accuracy and file size, 3 seeds
-    python benchmarks/sparse_training.py validate RECIPE [KEY=VALUE...] a recipe on the validation split, to choose settings
-    python benchmarks/sparse_training.py epoch                         seconds for an epoch of each method
-    python benchmarks/sparse_training.py overhead                      what RigL's rounds add to training time
+    accuracy [RECIPE...]             test accuracy and file size, over 3 seeds
+    validate RECIPE [KEY=VALUE...]   accuracy on the validation split, to choose settings
+    epoch                            seconds for an epoch of each method
+    overhead                         what RigL's rounds add to training time
 
 `validate` trains on 50,000 training images and scores the other 10,000. Only `accuracy` reads the test set.
 """
@@ -16,6 +16,7 @@ import time
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise
 
 import fastai.callback.schedule  # noqa: F401
 import numpy as np
@@ -76,7 +77,7 @@ def mnist(split):
 
 
 def mlp(*widths):
-    layers = [layer for pair in zip(widths, widths[1:], strict=False) for layer in (nn.Linear(*pair), nn.ReLU())]
+    layers = [layer for pair in pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -98,12 +98,12 @@ def highest(scores: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def _highest_in_rows(scores: Tensor, rows: Tensor, count: int) -> Tensor:
-    "A mask of the `count` highest scores that share each value of the sorted `rows`."
+def _highest_in_rows(scores: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+    "A mask of the `counts[row]` highest scores that share each value of the sorted `rows`."
     order = scores.argsort(descending=True, stable=True)
     order = order[rows[order].argsort(stable=True)]
     rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-    return torch.zeros_like(scores, dtype=torch.bool).index_put_((order,), rank < count)
+    return torch.zeros_like(scores, dtype=torch.bool).index_put_((order,), rank < counts[rows])
 
 # %% ../../nbs/api/sparse/budgets.ipynb #e8709b60
 @dataclass(frozen=True)
@@ -132,20 +132,25 @@ class Ranking:
         return layer.kept() & (layer.entries() > 0 if self.sign == "positive" else layer.entries() < 0)
 
     def choose(
-        self, scores: Mapping[LayerWeights, Tensor], shares: Mapping[LayerWeights, float], together: bool
+        self,
+        scores: Mapping[LayerWeights, Tensor],
+        shares: Mapping[LayerWeights, float],
+        together: bool,
+        of_kept: bool = False,
     ) -> dict[LayerWeights, Tensor]:
-        "For each member, the highest-scoring entries: as many as make up each layer's share of its dense size."
+        "For each member, the highest-scoring entries: each layer's share of its dense size, or of those it has kept."
         chosen: dict[LayerWeights, Tensor] = {}
         for group in [list(shares)] if together else [[layer] for layer in shares]:
             first = group[0]
             table = torch.cat([scores[layer].to(first.parameter.device) for layer in group], dim=1)
             if self.scope == "neuron":
-                n_columns = max(first.matrix_shape[1], 1)
-                rows, count = first.positions() // n_columns, round(shares[first] * n_columns)
-                masks = [_highest_in_rows(*pair, count) for pair in zip(table, rows, strict=True)]
+                fan_in = first.fan_in() if of_kept else torch.full_like(first.fan_in(), first.matrix_shape[1])
+                rows, counts = first.positions() // max(first.matrix_shape[1], 1), shares[first] * fan_in.double()
+                masks = [_highest_in_rows(*each) for each in zip(table, rows, counts.round(), strict=True)]
             else:
-                count = round(sum(shares[layer] * layer.size for layer in group))
-                masks = [highest(member, count) for member in table]
+                sizes = [layer.kept().sum(1).tolist() if of_kept else [layer.size] * len(table) for layer in group]
+                totals = [sum(member) for member in zip(*sizes, strict=True)]
+                masks = [highest(row, round(shares[first] * total)) for row, total in zip(table, totals, strict=True)]
             parts = torch.stack(masks).split([scores[layer].shape[1] for layer in group], dim=1)
             chosen |= {layer: part.to(scores[layer].device) for layer, part in zip(group, parts, strict=True)}
         return chosen

@@ -74,11 +74,11 @@ def sparsify(
     for layer, count in counts.items():
         if count >= layer.kept().sum(1).max():
             continue
-        fan_in = _fan_in(layer)
+        fan_in = layer.fan_in()
         positions = [copy_from_first_replica_(module, each) for each in _random_subsets(layer, count)]
         (set_pattern if layer.is_sparse else make_sparse)(layer, positions, optimizers)
         if rescale:
-            gain = (fan_in / _fan_in(layer).clamp(min=1)).sqrt().gather(1, layer.positions() // layer.matrix_shape[1])
+            gain = (fan_in / layer.fan_in().clamp(min=1)).sqrt().gather(1, layer.positions() // layer.matrix_shape[1])
             layer.parameter.detach().mul_(gain.view_as(layer.parameter))
     return model
 
@@ -88,14 +88,6 @@ def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
         return [random_positions(layer.matrix_shape, count).to(layer.parameter.device) for _ in range(layer.n_members)]
     pools = layer.positions_of(layer.kept())
     return [pool[random_positions((len(pool),), min(count, len(pool))).to(pool.device)] for pool in pools]
-
-
-def _fan_in(layer: LayerWeights) -> Tensor:
-    "The number of weights of each neuron of each member."
-    n_rows, n_columns = layer.matrix_shape
-    if not layer.is_sparse:
-        return layer.kept().view(-1, n_rows, n_columns).sum(2)
-    return torch.stack([(each // n_columns).bincount(minlength=n_rows) for each in layer.positions_of(layer.kept())])
 
 # %% ../../nbs/api/sparse/convert.ipynb #c8d60a3a
 def to_sparse(

@@ -91,11 +91,12 @@ class GradientFactors:
             for first, block in self._blocks(layer, member):
                 low, high = torch.searchsorted(taken, taken.new_tensor([first, first + len(block)])).tolist()
                 block.abs_().index_fill_(0, taken[low:high] - first, 0)
-                candidates = (block > floor).nonzero()[:, 0]
+                above = block > floor
+                candidates = (above if floor else above & highest(block, count)).nonzero()[:, 0]
                 sizes.append(block[candidates])
                 positions.append(candidates + first)
                 n_candidates += len(candidates)
-                if n_candidates > 2 * count:
+                if n_candidates >= (2 * count if floor else count):
                     best = highest(torch.cat(sizes), count)
                     sizes, positions, n_candidates = [torch.cat(sizes)[best]], [torch.cat(positions)[best]], count
                     floor = float(sizes[0].min())

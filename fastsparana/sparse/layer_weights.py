@@ -89,6 +89,13 @@ class LayerWeights:
         patterns = zip(self.entries(crow), self.entries(col), strict=True)
         return torch.stack([flat_positions(*pattern, self.matrix_shape[1]) for pattern in patterns])
 
+    def fan_in(self) -> Tensor:
+        "How many weights each neuron of each member has kept."
+        n_rows, n_columns = self.matrix_shape
+        if not self.is_sparse:
+            return self.kept().view(self.n_members, n_rows, n_columns).sum(2)
+        return torch.stack([(each // n_columns).bincount(minlength=n_rows) for each in self.positions_of(self.kept())])
+
     def apply_mask(self) -> None:
         "Zero the pruned weights again, after something other than their gradient may have moved them."
         mask = mask_of(self.module)
@@ -141,8 +148,7 @@ def find_layers(model: nn.Module, layers: Layers, purpose: str) -> list[LayerWei
     "The layers in or under `layers` whose weight is a parameter, each weight once. `purpose` completes the error."
     tree, found = module_tree(model), all_layers(model)
     if layers is not None:
-        roots = [layers] if isinstance(layers, str | nn.Module) else list(layers)
-        inside = {module for root in roots for module in _submodule(tree, root, found).modules()}
+        inside = {module for root in modules_named(model, layers) for module in root.modules()}
         found = [layer for layer in found if layer.module in inside]
     unique: dict[Tensor, LayerWeights] = {}
     for layer in found:
@@ -156,9 +162,13 @@ def find_layers(model: nn.Module, layers: Layers, purpose: str) -> list[LayerWei
     return list(unique.values())
 
 
-def _submodule(tree: nn.Module, root: str | nn.Module, found: list[LayerWeights]) -> nn.Module:
-    modules = dict(tree.named_modules(remove_duplicate=False))
-    module = modules.get(root) if isinstance(root, str) else root
-    if module is None or not any(module is each for each in modules.values()):
-        raise ValueError(f"The model has no module {root!r}. Its layers are {[layer.name for layer in found]}.")
-    return module
+def modules_named(model: nn.Module, layers: Layers) -> list[nn.Module]:
+    "The modules of `model` that `layers` holds or names."
+    modules, found = dict(module_tree(model).named_modules(remove_duplicate=False)), []
+    for each in [layers] if isinstance(layers, str | nn.Module) else layers or ():
+        module = modules.get(each) if isinstance(each, str) else each
+        if module is None or module not in modules.values():
+            names = [layer.name for layer in all_layers(model)]
+            raise ValueError(f"The model has no module {each!r}. Its layers with weights are {names}.")
+        found.append(module)
+    return found

@@ -23,7 +23,7 @@ from fastsparana.scopes import ScopedCallback, in_lr_find
 from fastsparana.sparse.budgets import Ranking, Sparsity, check_count, check_fraction, check_sparsity, layer_sparsities
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
 from fastsparana.sparse.masks import mask_for
-from fastsparana.sparse.pruning import prune_layers, rewind, snapshot, warn_of_too_few
+from fastsparana.sparse.pruning import prune_layers, rewind, snapshot, survivors, warn_of_too_few
 from fastsparana.sparse.scores import ByLayer, Score, score_entries, score_needs
 from fastsparana.sparse.surgery import keep_only
 
@@ -64,7 +64,7 @@ class _Fit:
 class PruneCallback(ScopedCallback):
     "Prune the trainable linear and convolutional layers to `sparsity` over the course of a fit."
 
-    order = -9  # its scopes enclose the other plug-ins', so it prunes when their patches are gone
+    order = -8  # its scopes enclose the other plug-ins', so it prunes when their patches are gone
     _fit: _Fit | None = None
 
     def __init__(
@@ -168,13 +168,15 @@ class PruneCallback(ScopedCallback):
 
     def _prune_if_due(self, fit: _Fit, batch: tuple[Any, ...]) -> None:
         learn, due = self.learn, self._round_at(self.learn.pct_train)
-        if due <= fit.state.get("round", 0):
+        put_off = any(each._puts_off_pruning() for each in learn.cbs if hasattr(type(each), "_puts_off_pruning"))
+        if due <= fit.state.get("round", 0) or (put_off and due < self.rounds):
             return
         share = 1.0 if due == self.rounds else min(max(_ramp(self.schedule, due / self.rounds), 0.0), 1.0)
         data = [batch] if self.score_dl is None else self.score_dl
         scores = score_entries(learn, list(fit.targets), self.score, data, grads=fit.grads)
         targets = {layer: share * target for layer, target in fit.targets.items()}
-        fit.reached = prune_layers(scores, targets, self.ranking, self.together, [learn.opt])
+        kept, fit.reached = survivors(scores, targets, self.ranking, self.together)
+        prune_layers(kept, [learn.opt])
         fit.state.update(round=due, masks={layer.name: layer.kept() for layer in targets})
         if "snapshot" in fit.state:
             rewind(unwrapped(learn.model), fit.state["snapshot"], [learn.opt])

@@ -22,11 +22,11 @@ from fastsparana.sparse.surgery import forget_moments, keep_only, optimizers_of
 
 Target = TypeVar("Target")
 
-# %% ../../nbs/api/sparse/pruning.ipynb #0b2683e5
-def prune_layers(
-    scores: ByLayer, targets: Mapping[LayerWeights, float], ranking: Ranking, together: bool, optimizers: Sequence[Any]
-) -> bool:
-    "Prune each layer to its target, and tell whether there were enough candidates. What is pruned stays pruned."
+# %% ../../nbs/api/sparse/pruning.ipynb #0d2a75e6
+def survivors(
+    scores: ByLayer, targets: Mapping[LayerWeights, float], ranking: Ranking, together: bool
+) -> tuple[ByLayer, bool]:
+    "The entries that each layer keeps, and whether there were enough candidates. What is pruned stays pruned."
     before = {layer: layer.kept() for layer in targets}
     protected = {layer: before[layer] & ~ranking.candidates(layer) for layer in targets}
     ranked = {
@@ -35,11 +35,15 @@ def prune_layers(
     }
     chosen = ranking.choose(ranked, {layer: 1 - target for layer, target in targets.items()}, together)
     kept = {layer: chosen[layer] & before[layer] | protected[layer] for layer in targets}
-    for layer in targets:
-        warn_if_emptied(layer, before[layer].sum(1), kept[layer].sum(1))
-    for layer in targets:
-        keep_only(layer, kept[layer], optimizers)
-    return not any((protected[layer] & ~chosen[layer]).any() for layer in targets)
+    return kept, not any((protected[layer] & ~chosen[layer]).any() for layer in targets)
+
+
+def prune_layers(kept: ByLayer, optimizers: Sequence[Any]) -> None:
+    # All warnings come first, in case they are errors.
+    for layer, entries in kept.items():
+        warn_if_emptied(layer, layer.kept().sum(1), entries.sum(1))
+    for layer, entries in kept.items():
+        keep_only(layer, entries, optimizers)
 
 
 def warn_of_too_few(sign: str | None) -> None:
@@ -114,9 +118,11 @@ def prune(
     ):
         raise ValueError("rewind_to holds the model's present weights. Keep deepcopy(model.state_dict()) instead.")
     scores = score_entries(model, list(targets), score, dl, loss_func, n_batches)
-    optimizers = optimizers_of(module)
-    if not prune_layers(scores, targets, ranking, together, optimizers):
+    kept, reached = survivors(scores, targets, ranking, together)
+    if not reached:
         warn_of_too_few(sign)
+    optimizers = optimizers_of(module)
+    prune_layers(kept, optimizers)
     if rewind_to is not None:
         rewind(module, rewind_to, optimizers)
     return model
@@ -128,11 +134,7 @@ def hold_zeros(
 ) -> Target:
     "Treat the weights that are exactly zero as pruned."
     module = model_of(model)
-    found, optimizers = find_layers(module, layers, "prune"), optimizers_of(module)
-    for layer in found:
-        nonzero = layer.entries() != 0
-        warn_if_emptied(layer, layer.kept().sum(1), nonzero.sum(1))
-        keep_only(layer, nonzero, optimizers)
+    prune_layers({layer: layer.entries() != 0 for layer in find_layers(module, layers, "prune")}, optimizers_of(module))
     return model
 
 

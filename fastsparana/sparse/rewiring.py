@@ -28,6 +28,7 @@ class _Fit:
     layers: list[LayerWeights]
     state: dict[str, Any]  # saved with the optimizer
     factors: GradientFactors
+    between_rounds: bool = False
     stepped: bool = False
     gradients_cleared: bool = False
 
@@ -35,7 +36,7 @@ class _Fit:
 class _RewireCallback(ScopedCallback):
     "The timing that RigL and SET share."
 
-    order = PruneCallback.order + 1
+    order = PruneCallback.order - 1  # in a batch that does both, pruning comes first
     _fit: _Fit | None = None
 
     def __init__(
@@ -98,6 +99,7 @@ class _RewireCallback(ScopedCallback):
             return
         progress = learn.pct_train
         due = progress < self.end and self._next_step_is_due(fit)
+        fit.between_rounds = progress < self.end and not due
         fit.stepped = fit.gradients_cleared = False
         with self._recording(fit) if due else nullcontext():
             yield
@@ -106,6 +108,10 @@ class _RewireCallback(ScopedCallback):
             self._rewire(fit, progress)
         if fit.gradients_cleared:
             fit.factors.pairs.clear()
+
+    def _puts_off_pruning(self) -> bool:
+        "New weights are small, so pruning waits until they have had a whole interval to grow."
+        return self._fit is not None and self._fit.between_rounds
 
     def _next_step_is_due(self, fit: _Fit) -> bool:
         if self.every == "epoch":

@@ -13,12 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from fastsparana.ranks import copy_from_first_replica_, mean_over_replicas_
 from fastsparana.sparse.budgets import check_choice
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of
-from fastsparana.sparse.watching import Batch, batches, evaluating, watching
+from fastsparana.sparse.watching import Batch, batches, count_items, evaluating, watching
 
 Score = str | Callable[..., Tensor] | Mapping[str, Tensor]
 ByLayer = dict[LayerWeights, Tensor]
@@ -113,7 +112,7 @@ def _mean_gradients(model: nn.Module, layers: Sequence[LayerWeights], data: Iter
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(True)
         for inputs, targets in data:
-            size = next((each.shape[0] for each in tree_leaves((targets, inputs)) if getattr(each, "shape", ())), 1)
+            size = count_items(inputs)
             grads = torch.autograd.grad(loss_func(model(*inputs), *targets), weights, materialize_grads=True)
             for total, grad in zip(totals, grads, strict=True):
                 total.add_(grad, alpha=size)

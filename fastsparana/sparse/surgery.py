@@ -58,7 +58,7 @@ def forget_moments(opt: Any) -> None:
 def swap_parameter(old: Tensor, transform: Transform, optimizers: Iterable[Any]) -> nn.Parameter:
     "A parameter that is `transform` of `old`, and has taken its place in the `optimizers`."
     new = nn.Parameter(transform(old.detach()), old.requires_grad)
-    new.grad = None if old.grad is None else transform(old.grad)
+    new.grad = transform(old.grad) if old.grad is not None and old.requires_grad else None
     for opt in optimizers:
         replace_parameter(opt, old, new, transform)
     return new

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastsparana.members import one_by_one, running_member
 from fastsparana.overrides import override_attribute
@@ -109,9 +109,14 @@ def _on_device(item: Any, device: torch.device) -> Any:
     return item
 
 
+def count_items(inputs: Any) -> int:
+    "The length of the first axis of a batch's first input."
+    return next((each.shape[0] for each in tree_leaves(inputs) if len(getattr(each, "shape", ()))), 1)
+
+
 def batches(target: Any, dl: Iterable[Any] | None, n_batches: int | None, purpose: str) -> Iterator[Batch]:
     "The `(inputs, targets)` of `dl`, by default a Learner's training set. A batch ends with its target."
-    device, dls = next(model_of(target).parameters()).device, vars(target).get("dls")
+    device, dls = next(model_of(target).parameters(), torch.empty(0)).device, vars(target).get("dls")
     if dl is None and dls is None:
         raise ValueError(f"{purpose} needs data: pass dl=, or a Learner in place of the model.")
     empty = True

@@ -1,0 +1,255 @@
+import pickle
+import warnings
+from copy import deepcopy
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.callback.schedule import SchedCos, SchedLin, combine_scheds, sched_lin
+from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.training import GradientAccumulation
+from fastai.torch_core import params
+from torch import nn
+from torch.testing import assert_close
+
+from fastsparana.sparse.analysis import SparsityMetric, model_sparsity
+from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
+from fastsparana.sparse.prune_callback import PruneCallback
+from fastsparana.sparse.pruning import hold_zeros, prune
+from tests.sparse.training.cases import (
+    OPTIMIZERS,
+    SaveAndStop,
+    assert_same_state,
+    convnet,
+    learner,
+    mlp,
+    nonzeros,
+    state,
+    weights,
+)
+
+
+def flat(model):
+    return torch.cat([each.flatten() for each in weights(model)])
+
+
+@pytest.mark.parametrize("build", [mlp, convnet])
+def test_global_pruning_equals_torchs(build):
+    from torch.nn.utils.prune import L1Unstructured, global_unstructured
+
+    oracle = build(0)
+    layers = [(each, "weight") for each in oracle if isinstance(each, nn.Linear | nn.Conv2d)]
+    global_unstructured(layers, L1Unstructured, amount=0.6)
+    assert torch.equal(flat(prune(build(0), 0.6)), flat(oracle))
+
+
+def test_layer_and_neuron_ranking_keep_the_largest():
+    weight = convnet(0)[4].weight.detach().flatten(1)
+    for scope, floor in (
+        ("layer", weight.abs().flatten().topk(48).values[-1]),
+        ("neuron", weight.abs().topk(8).values[:, -1:]),
+    ):
+        assert torch.equal(prune(convnet(0), 0.75, scope=scope)[4].weight.flatten(1), weight * (weight.abs() >= floor))
+
+
+def test_erk_and_ties_give_exact_counts():
+    assert nonzeros(prune(mlp(), 0.9, distribution="erk")) == [22, 25, 13]
+    assert sum(nonzeros(prune(mlp(), 0.05, score=torch.ones_like))) == 578
+
+
+@pytest.mark.parametrize(("sign", "factor"), [("positive", 1), ("negative", -1)])
+def test_sign_removes_only_the_smallest_of_that_sign(sign, factor):
+    before, after = factor * flat(mlp(0)), factor * flat(prune(mlp(0), 0.25, sign=sign))
+    assert torch.equal(before[after == 0].sort().values, before[before > 0].sort().values[:152])
+    with pytest.warns(UserWarning, match=f"too few {sign}"):
+        assert torch.equal(factor * flat(prune(mlp(0), 0.9, sign=sign)), before.clamp(max=0))
+
+
+@pytest.mark.parametrize("scope", ["global", "layer", "neuron"])
+def test_sparse_layers_prune_as_dense_ones(scope):
+    sparse = sparsify(convnet(), 0.5, "uniform")
+    dense = to_dense(deepcopy(sparse), keep_pruned=True)
+    assert torch.equal(flat(prune(sparse, 0.75, scope=scope)), flat(prune(dense, 0.75, scope=scope)))
+    assert sparse[1].nnz == nonzeros(dense)[0]
+
+
+def test_emptying_a_layer_warns():
+    model = mlp()
+    model[4].weight.data *= 1e-6
+    with pytest.warns(UserWarning, match="'4' is left empty"):
+        prune(model, 0.5)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_pruned_weights_stay_zero_in_later_fits(name):
+    learn = learner(convnet(), opt_func=OPTIMIZERS[name], wd=0.1)
+    learn.fit(1, 1e-2)
+    prune(learn.model, 0.5)
+    learn.fit(1, 1e-2)
+    assert sum(nonzeros(learn.model)) == 180
+    learn.fit(2, 1e-2, cbs=PruneCallback(0.8))
+    before = flat(learn.model)
+    learn.fit(1, 1e-2)
+    learner(learn.model, opt_func=OPTIMIZERS[name], wd=0.1).fit(1, 1e-2)
+    assert torch.equal(flat(learn.model) != 0, before != 0)
+    assert (flat(learn.model) != before).sum() == 72
+
+
+@pytest.mark.parametrize("copy", [deepcopy, lambda model: pickle.loads(pickle.dumps(model)), torch.Tensor.double])
+def test_masks_survive_copies_and_freezing(copy):
+    model = prune(mlp().requires_grad_(False), 0.5)
+    model = model.double() if copy is torch.Tensor.double else copy(model)
+    learner(model.requires_grad_(True)).fit(1)
+    assert sum(nonzeros(model)) == 304
+
+
+def test_loading_takes_the_checkpoints_mask_and_keeps_its_weights():
+    model = prune(mlp(), 0.3)
+    for checkpoint, count in ((prune(mlp(), 0.75, scope="layer"), 152), (mlp(), 608)):
+        model.load_state_dict(checkpoint.state_dict())
+        assert_same_state(model, state(checkpoint))
+        learner(model).fit(1)
+        assert sum(nonzeros(model)) == count
+
+
+def test_a_kept_weight_that_is_zero_survives_lr_find():
+    learn = learner(mlp())
+    nn.init.zeros_(learn.model[4].weight)
+    prune(learn, 0.5, "random", scope="layer")
+    learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
+    learn.fit(1)
+    assert nonzeros(learn.model) == [120, 160, 24]
+
+
+def test_hold_zeros_masks_a_freshly_loaded_model():
+    fresh = mlp()
+    fresh.load_state_dict(prune(mlp(), 0.5).state_dict())
+    learner(hold_zeros(fresh)).fit(1)
+    assert sum(nonzeros(fresh)) == 304
+
+
+def test_a_pruned_model_compiles_in_one_graph():
+    model = prune(mlp(), 0.5)
+    torch.compile(model, backend="aot_eager", fullgraph=True)(torch.randn(4, 12)).sum().backward()
+    assert torch.equal(model[0].weight.grad != 0, model[0].weight != 0)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "ramp"),
+    [
+        (None, lambda p: 1 - (1 - p) ** 3),
+        (SchedLin, lambda p: p),
+        (sched_lin, lambda p: p),
+        (SchedLin(0.4, 0.8), lambda p: 0.5 + p / 2),
+        (SchedCos(0, 1), SchedCos(0, 1)),
+        (combine_scheds([0.5, 0.5], [SchedLin(0, 0.8), SchedLin(0.8, 0.8)]), lambda p: min(2 * p, 1)),
+    ],
+)
+def test_the_log_follows_the_schedule(schedule, ramp):
+    learn = learner(mlp(), metrics=SparsityMetric())
+    learn.fit(6, cbs=PruneCallback(0.8, schedule=schedule, start=1 / 6, end=5 / 6))
+    expected = [0, *(0.8 * ramp(i / 4) for i in range(1, 5)), 0.8]
+    assert learn.recorder.metric_names[-2] == "sparsity"
+    assert [row[-1] for row in learn.recorder.values] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("score", ["magnitude", "gradient"])
+def test_accumulation_equals_a_larger_batch(score):
+    whole, parts = learner(mlp(0).double(), bs=32), learner(mlp(0).double(), bs=8, cbs=[GradientAccumulation(32)])
+    for learn in (whole, parts):
+        learn.fit(4, 1e-2, cbs=PruneCallback(0.8, score))
+    assert_close(flat(parts.model), flat(whole.model))
+
+
+@pytest.mark.parametrize("score", ["random", "gradient", "mean_contribution", "abs_contribution"])
+def test_the_target_is_met_when_the_last_batch_makes_no_step(score):
+    learn = learner(convnet(), cbs=[GradientAccumulation(48)])
+    learn.fit(1, cbs=PruneCallback(0.8, score, end=1))
+    assert sum(nonzeros(learn.model)) == 72
+
+
+def test_the_same_learner_trains_on_after_to_sparse():
+    learn = learner(mlp(), cbs=[PruneCallback(0.75, scope="layer")])
+    learn.fit(2, 1e-2)
+    x = torch.randn(5, 12)
+    expected = learn.model(x)
+    assert_close(to_sparse(learn).model(x), expected)
+    before = flat(learn.model)
+    learn.fit(2, 1e-2)
+    assert torch.equal(flat(learn.model) != before, before != 0)
+
+
+class Recording(Callback):
+    def before_fit(self):
+        self.seen = []
+
+    def before_batch(self):
+        if self.training:
+            self.seen.append(state(self.model))
+
+
+@pytest.mark.parametrize(("rewind", "batch"), [(0, 0), (0.125, 2)])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_each_round_rewinds_to_the_snapshot(rewind, batch, sparse):
+    model, recording = sparsify(convnet(), 0.25 * sparse, "uniform"), Recording()
+    replica = deepcopy(model)
+    learn = learner(model, cbs=[recording])
+    learn.fit(2, 1e-2, cbs=PruneCallback(0.75, start=0.25, end=0.75, rounds=2, rewind=rewind))
+    replica.load_state_dict(recording.seen[batch])
+    start = flat(replica)
+    for i, count in ((8, 124), (12, 90)):
+        replica.load_state_dict(recording.seen[i])
+        assert (flat(replica) == start).logical_and(start != 0).sum() == flat(replica).count_nonzero() == count
+        assert torch.equal(replica[2].running_mean, recording.seen[batch]["2.running_mean"])
+    assert learn.opt.state[model[1].bias]["step"] == 4
+
+
+def test_rewinding_refuses_a_state_that_is_live_or_of_another_model():
+    model = mlp()
+    before = state(model)
+    for earlier, message in ((model.state_dict(), "present weights"), (convnet().state_dict(), "no '0.weight'")):
+        with pytest.raises(ValueError, match=message):
+            prune(model, 0.5, rewind_to=earlier)
+    assert_same_state(model, before)
+
+
+def test_fine_tune_leaves_frozen_layers_for_its_second_fit():
+    learn = learner(mlp(), splitter=lambda model: [params(model[:4]), params(model[4])], cbs=[PruneCallback(0.75)])
+    learn.freeze()
+    learn.fit(1)
+    assert nonzeros(learn.model) == [240, 320, 12]
+    learn.fine_tune(1)
+    assert model_sparsity(learn) == 0.75
+
+
+def test_a_fit_that_ends_denser_than_asked_warns():
+    with pytest.warns(UserWarning, match="stopped before"):
+        learner(mlp()).fit(4, cbs=[PruneCallback(0.8), SaveAndStop(1)])
+    learn = learner(mlp(), metrics=SparsityMetric())
+    with pytest.warns(UserWarning, match="loading weights from before"):
+        learn.fit(
+            4, cbs=[PruneCallback(0.8), SaveModelCallback("sparsity", comp=lambda new, best: new < best or best < 0)]
+        )
+    with warnings.catch_warnings(action="error"):
+        learner(mlp()).fit(1, cbs=PruneCallback(0.5))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sparsity": 1.0},
+        {"score": "size"},
+        {"start": 0.9, "end": 0.5},
+        {"end": 5},
+        {"rounds": 0},
+        {"rewind": 0.5},
+        {"rewind": True},
+        {"scope": "row"},
+        {"scope": "global", "distribution": "erk"},
+        {"sign": "+"},
+        {"schedule": SchedLin(0.9, 0)},
+    ],
+)
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        PruneCallback(**options)
