@@ -41,7 +41,7 @@ class Recipe:
     lr: float = 1e-2
     wd: float = 0.1
     bs: int = 128
-    smoothing: float = 0.1
+    smoothing: float = 0.0
     input_dropout: float = 0.0
 
 
@@ -73,7 +73,7 @@ class Batches:
 def mnist(split):
     with np.load(data_file("mnist.npz")) as arrays:
         images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
-    return (torch.from_numpy(images).flatten(1) / 255 - 0.1307) / 0.3081, torch.from_numpy(labels).long()
+    return torch.from_numpy(images).flatten(1) / 255, torch.from_numpy(labels).long()
 
 
 def mlp(*widths):

@@ -64,7 +64,7 @@ def layer_table(
     found = find_layers(module, layers, "measure")
     products = _products_per_item(model, found, inputs)
     readers = {each.before.module: each.after for each in hidden_layers(module_tree(module), found[0].members)}
-    rows = {}
+    rows: dict[str, dict[str, Any]] = {}
     for layer in found:
         alive = connected(layer, 0)
         if layer.module in readers:

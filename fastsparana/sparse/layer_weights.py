@@ -52,7 +52,10 @@ class LayerWeights:
 
     @property
     def dense_shape(self) -> tuple[int, ...]:
-        return self.module.dense_shape if self.is_sparse else tuple(self.parameter.shape[len(self.members) :])
+        if self.is_sparse:
+            return self.module.dense_shape
+        # Counted from the end, since the member axis is gone while one member runs.
+        return tuple(self.parameter.shape[-2 - len(getattr(self.module, "kernel_size", ())) :])
 
     @property
     def matrix_shape(self) -> tuple[int, int]:

@@ -53,7 +53,8 @@ def hidden_layers(model: nn.Module, members: tuple[int, ...] = ()) -> list[Hidde
     uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
     found: dict[nn.Module, HiddenLayer] = {}
     for chain in filter(_is_chain, model.modules()):
-        before, between = None, []
+        before: LayerWeights | None = None
+        between: list[nn.Module] = []
         for module in _steps(chain):
             private = all(uses[each] == 1 for each in module.parameters())
             plain_linear = type(module) is SparseLinear or (

@@ -51,11 +51,11 @@ class L1Callback(ScopedCallback):
     def around_fit(self) -> Iterator[None]:
         # Taken now, since DropConnect puts masked copies in their place during a batch.
         layers = find_layers(self.learn.model, self.chosen_layers, "penalise")
-        vars(self)["_weights"] = [layer.parameter for layer in layers]
+        self._weights = [layer.parameter for layer in layers]
         try:
             yield
         finally:
-            del vars(self)["_weights"]
+            self._weights = None
 
     def after_loss(self) -> None:
         if self._weights is not None and self.learn.yb:

@@ -108,11 +108,11 @@ class PruneCallback(ScopedCallback):
             self._restore_masks(fit)
         else:
             fit.state.clear()
-        vars(self)["_fit"] = fit
+        self._fit = fit
         try:
             yield
         finally:
-            del vars(self)["_fit"]
+            self._fit = None
         for layer in targets:
             layer.apply_mask()
         self._warn_if_unfinished(fit)

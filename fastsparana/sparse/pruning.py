@@ -63,7 +63,7 @@ def snapshot(model: nn.Module) -> dict[str, Tensor]:
 
 def _earlier_values(model: nn.Module, state: Mapping[str, Tensor]) -> dict[Tensor, Tensor]:
     "For each tensor of `model`, its value in `state`. Sparse layers are matched by coordinate."
-    sparse = {layer.parameter: layer for layer in all_layers(model) if layer.is_sparse}
+    sparse: dict[Tensor, LayerWeights] = {layer.parameter: layer for layer in all_layers(model) if layer.is_sparse}
     values = {}
     for key, tensor in _rewindable(model).items():
         earlier = state.get(key)

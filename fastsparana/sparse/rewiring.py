@@ -65,11 +65,11 @@ class _RewireCallback(ScopedCallback):
         if not is_resuming(learn) or not state:
             state.update(steps=0, rounds=0)
         trainable = [layer for layer in layers if layer.parameter.requires_grad]
-        vars(self)["_fit"] = _Fit(trainable, state, GradientFactors(learn.model))
+        self._fit = _Fit(trainable, state, GradientFactors(learn.model))
         try:
             yield
         finally:
-            del vars(self)["_fit"]
+            self._fit = None
         if not state["rounds"]:
             warnings.warn(
                 f"{self} never rewired: no round was due in the first {self.end:.0%} of this fit's "

@@ -7,7 +7,7 @@ __all__ = ['TrainSubsetCallback']
 
 # %% ../../nbs/api/sparse/subsets.ipynb #778fc0d9
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -62,7 +62,7 @@ class _Coordinates:
         "The subset of a user's masks, which go by the name of a parameter or a layer."
         names = {self.dense_name(name): name for name in self.parameters} | {name: name for name in self.parameters}
         names |= {name: layer.key for name, layer in self.layers.items() if layer.key in self.parameters}
-        subset = {}
+        subset: Subset = {}
         for given, mask in masks.items():
             if given not in names:
                 raise ValueError(f"There is a mask for '{given}', and the parameters are {list(self.parameters)}.")
@@ -181,17 +181,17 @@ class TrainSubsetCallback(ScopedCallback):
         "Have the next fit choose a new subset, among the weights that no earlier task has trained."
         if self.given is not None:
             raise ValueError("next_task chooses by score, and this callback was given its mask. Make a new callback.")
-        vars(self).update(_used=_union(self._used, self._subset or {}), _subset=None)
+        self._used, self._subset = _union(self._used, self._subset or {}), None
 
     @contextmanager
-    def around_fit(self) -> Iterator[None]:
+    def during_fit(self) -> Iterator[None]:
         learn = self.learn
         if sum(isinstance(each, TrainSubsetCallback) for each in learn.cbs) > 1:
             raise ValueError("A Learner can train one subset at a time, and this one has two TrainSubsetCallbacks.")
         if is_resuming(learn):
             self._resume()
         subset = self._choose() if self._subset is None else self._subset
-        vars(self)["_holder"] = _Holder(learn.model, subset)
+        self._holder = _Holder(learn.model, subset)
         try:
             self._remember()
             yield
@@ -199,7 +199,7 @@ class TrainSubsetCallback(ScopedCallback):
             try:
                 self._remember()
             finally:
-                del vars(self)["_holder"]
+                self._holder = None
 
     def after_backward(self) -> None:
         if self._holder is not None:
@@ -214,21 +214,40 @@ class TrainSubsetCallback(ScopedCallback):
         with self._holder.holding(everything="slow_weights" in vars(self.learn.opt)):
             yield
 
-    def after_train(self) -> None:
+    @contextmanager
+    def around_step(self) -> Iterator[None]:
+        with self._holding_through_averages():
+            yield
+
+    @contextmanager
+    def around_train(self) -> Iterator[None]:
+        with ExitStack() as self._until_after_train:
+            yield
         if self._holder is not None and self._holder.coordinates.sparse:
             self._remember()
+
+    @contextmanager
+    def during_train(self) -> Iterator[None]:
+        yield
+        self._until_after_train.enter_context(self._holding_through_averages())
+
+    def _holding_through_averages(self) -> AbstractContextManager[None]:
+        "An ensemble's members may be averaged after a step or an epoch, and even a mean of equals is rounded."
+        if self._holder is None or ensemble_of(self.learn.model) is None:
+            return nullcontext()
+        return self._holder.holding(everything=True)
 
     def _remember(self) -> None:
         if self._holder is None or in_lr_find(self.learn):
             return
         masks = self._holder.masks()
-        vars(self).update(masks=dict(masks), _subset=self._holder.coordinates.subset(masks))
+        self.masks, self._subset = dict(masks), self._holder.coordinates.subset(masks)
         saved_state(self.learn.opt, "subset").update(chosen=self._subset, used=self._used)
 
     def _resume(self) -> None:
         state = saved_state(self.learn.opt, "subset")
         if state:
-            vars(self).update(_subset=state["chosen"], _used=state["used"])
+            self._subset, self._used = state["chosen"], state["used"]
         elif self._subset is None and self.given is None:
             raise ValueError(
                 "Cannot resume: the subset was not loaded, and a new one would change other weights. "

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/sparse/watching.ipynb #4779a7bc
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from itertools import islice
@@ -34,11 +34,13 @@ def _observed_call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any
         # The projection is hidden inside this function, so it gets an identity, and we project afterwards.
         weight, bias = args[_OUT_WEIGHT : _OUT_WEIGHT + 2]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        heads, attention = func(*args[:_OUT_WEIGHT], identity, None, *args[_OUT_WEIGHT + 2 :], **kwargs)
+        unprojected = (*args[:_OUT_WEIGHT], identity, None, *args[_OUT_WEIGHT + 2 :])
+        heads, attention = func(*unprojected, **kwargs)
         return F.linear(heads, weight, bias), attention
     plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.plain, (args, kwargs))
     result = func(*plain_args, **plain_kwargs)
-    return args[1].observe(args[0], result) if func is F.linear and len(args) > 1 and type(args[1]) is cls else result
+    is_product = func is F.linear and len(args) > 1 and type(args[1]) is cls
+    return args[1].observe(args[0], result) if is_product else result
 
 
 @cache
@@ -53,7 +55,7 @@ def _observed_weight(layer: Any) -> Any:
         plain = layer._parameters["weight"]
         weight = plain.view_as(plain)
     weight.__class__ = _observed_tensor_class(type(weight))
-    weight.plain, weight.observe = plain, layer._observe
+    vars(weight).update(plain=plain, observe=layer._observe)
     return weight
 
 
@@ -67,20 +69,26 @@ def _output_hook(observe: Callable[..., Tensor], module: nn.Module, args: Any, k
 
 
 @contextmanager
-def watching(model: nn.Module, layers: Iterable[LayerWeights], observer: Observer) -> Iterator[None]:
+def watching(model: nn.Module, layers: Sequence[LayerWeights], observer: Observer) -> Iterator[None]:
     "Pass every use of the `layers` through `observer`."
 
+    stacks = {layer: layer.module.crow_indices for layer in layers if layer.is_sparse and layer.members}
+
     def observe(layer: LayerWeights, x: Tensor, y: Tensor) -> Tensor:
-        return observer(layer, running_member(model), x, y)
+        if layer not in stacks:
+            return observer(layer, running_member(model), x, y)
+        # A pass that is repeated during backward runs outside the members' loop, but on its member's row of the stack.
+        offset = layer.module.crow_indices.storage_offset() - stacks[layer].storage_offset()
+        return observer(layer, offset // stacks[layer].stride(0), x, y)
 
     with ExitStack() as stack:
         stack.enter_context(one_by_one(model, "the inputs of its layers are being recorded"))
         for layer in layers:
-            module = layer.module
+            module, kind = layer.module, layer.module.__class__
             if isinstance(module, nn.Linear | SparseLinear):
                 stack.enter_context(override_attribute(module, "_observe", partial(observe, layer)))
-                stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _observed_layer_class(type(module))
+                stack.callback(setattr, module, "__class__", kind)
+                module.__class__ = _observed_layer_class(kind)
             if not isinstance(module, nn.Linear):  # whose own forward reads `weight`
                 hook = partial(_output_hook, partial(observe, layer))
                 stack.enter_context(module.register_forward_hook(hook, with_kwargs=True, prepend=True))
@@ -117,10 +125,11 @@ def count_items(inputs: Any) -> int:
 def batches(target: Any, dl: Iterable[Any] | None, n_batches: int | None, purpose: str) -> Iterator[Batch]:
     "The `(inputs, targets)` of `dl`, by default a Learner's training set. A batch ends with its target."
     device, dls = next(model_of(target).parameters(), torch.empty(0)).device, vars(target).get("dls")
-    if dl is None and dls is None:
+    dl = dls.train if dl is None and dls is not None else dl
+    if dl is None:
         raise ValueError(f"{purpose} needs data: pass dl=, or a Learner in place of the model.")
     empty = True
-    for batch in islice(dls.train if dl is None else dl, n_batches):  # type: ignore[union-attr]
+    for batch in islice(dl, n_batches):
         items = _on_device(tuple(batch) if isinstance(batch, tuple | list) else (batch,), device)
         n_inputs = getattr(dls, "n_inp", max(len(items) - 1, 1))
         empty = False

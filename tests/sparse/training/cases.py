@@ -4,12 +4,15 @@ from functools import partial
 
 import fastai.callback.schedule  # noqa: F401
 import torch
-from fastai.callback.core import Callback, CancelFitException, TrainEvalCallback
+from fastai.callback.core import TrainEvalCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import SGD, Adam, Lamb, Larc, OptimWrapper, QHAdam, RAdam, RMSProp, ranger
 from torch import nn
 
+from fastsparana.ensemble.callback import EnsembleCallback
+from fastsparana.ensemble.loss import DPEMLoss
+from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.sparse.layers import SparseLayer
 
 OPTIMIZERS = {
@@ -60,6 +63,12 @@ def learner(model, bs=16, xy=None, loss_func=None, **options):
     return learn
 
 
+def ensemble(modelfn, n=2, **options):
+    model = DataParallelEnsembleModule(n, modelfn)
+    cbs = [EnsembleCallback(), *options.pop("cbs", [])]
+    return learner(model, loss_func=DPEMLoss(cross_entropy), cbs=cbs, **options)
+
+
 def weights(model):
     """The dense weight of each linear or convolutional layer."""
     layers = [each for each in model.modules() if isinstance(each, nn.Linear | nn.Conv2d | SparseLayer)]
@@ -84,15 +93,3 @@ def state(model):
 
 def assert_same_state(model, expected):
     torch.testing.assert_close(state(model), expected, rtol=0, atol=0)
-
-
-class SaveAndStop(Callback):
-    order = 200
-
-    def __init__(self, epochs):
-        self.stop_after = epochs
-
-    def after_epoch(self):
-        if self.epoch + 1 == self.stop_after:
-            self.learn.save("halfway")
-            raise CancelFitException

@@ -6,7 +6,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.schedule import SchedCos, SchedLin, combine_scheds, sched_lin
-from fastai.callback.tracker import SaveModelCallback
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.torch_core import params
 from torch import nn
@@ -18,7 +18,6 @@ from fastsparana.sparse.prune_callback import PruneCallback
 from fastsparana.sparse.pruning import hold_zeros, prune
 from tests.sparse.training.cases import (
     OPTIMIZERS,
-    SaveAndStop,
     assert_same_state,
     convnet,
     learner,
@@ -224,7 +223,7 @@ def test_fine_tune_leaves_frozen_layers_for_its_second_fit():
 
 def test_a_fit_that_ends_denser_than_asked_warns():
     with pytest.warns(UserWarning, match="stopped before"):
-        learner(mlp()).fit(4, cbs=[PruneCallback(0.8), SaveAndStop(1)])
+        learner(mlp()).fit(4, cbs=[PruneCallback(0.8), EarlyStoppingCallback(min_delta=9)])
     learn = learner(mlp(), metrics=SparsityMetric())
     with pytest.warns(UserWarning, match="loading weights from before"):
         learn.fit(
