@@ -1,7 +1,6 @@
 """The dropout callbacks on MNIST. Each rate is chosen on a validation split, then tested with three seeds."""
 
 import statistics
-import time
 
 import fastai.callback.schedule  # noqa: F401
 import numpy as np
@@ -32,11 +31,10 @@ def run(train, held_out, callbacks, seed):
     model = nn.Sequential(nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10))
     dls = DataLoaders(loader(*train, shuffle=True), loader(*held_out))
     learn = Learner(dls, model, loss_func=F.cross_entropy, metrics=accuracy, cbs=callbacks)
-    start = time.process_time()
-    with learn.no_logging():
+    with learn.no_logging(), learn.no_bar():
         learn.fit_one_cycle(EPOCHS, 1e-2, wd=0.01)
     _, loss, score = learn.final_record
-    return 100 * score, loss, (time.process_time() - start) / EPOCHS
+    return 100 * score, loss
 
 
 def main():
@@ -51,12 +49,12 @@ def main():
     for kind in (None, DropoutCallback, DropConnectCallback, BackdropCallback):
         rate = max(RATES, key=lambda p, kind=kind: run(fit, valid, [kind(p)], 0)[0]) if kind else ""
         runs = [run(train, test, [kind(rate)] if kind else [], seed) for seed in SEEDS]
-        scores, losses, seconds = zip(*runs, strict=True)
+        scores, losses = zip(*runs, strict=True)
         spread = f"{statistics.mean(scores):.2f} ± {statistics.stdev(scores):.2f}"
         name = kind.__name__ if kind else "None"
-        rows.append([name, rate, spread, f"{statistics.mean(losses):.3f}", f"{statistics.median(seconds):.2f}"])
+        rows.append([name, rate, spread, f"{statistics.mean(losses):.3f}"])
     print(hardware())
-    print_table(["Callback", "p", "Test accuracy", "Test loss", "CPU seconds an epoch"], rows)
+    print_table(["Callback", "p", "Test accuracy", "Test loss"], rows)
 
 
 if __name__ == "__main__":
