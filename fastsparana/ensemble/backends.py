@@ -7,8 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/ensemble/backends.ipynb #fa963c91
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,8 +27,8 @@ from fastsparana.ensemble.batches import (
     vmap_members,
 )
 from fastsparana.ensemble.rules import BatchingRules
-from fastsparana.ensemble.slots import Slots, Snapshot, set_attribute
-from fastsparana.ensemble.stacking import Attributes
+from fastsparana.ensemble.slots import Slots, Snapshot
+from fastsparana.ensemble.stacking import Attributes, set_attribute
 from fastsparana.members import StackedMembers
 from fastsparana.overrides import is_plain, override_attribute
 
@@ -127,6 +127,12 @@ def _rows_of(slots: Slots) -> list[tuple[Tensor, ...]]:
     return list(zip(*map(rows, slots.tensors), strict=True))
 
 
+@contextmanager
+def _lent_to(model: StackedMembers, slots: Slots, member: int, tensors: Sequence[Tensor]) -> Iterator[None]:
+    with slots.holding(tensors), override_attribute(model, "running_member", member):
+        yield
+
+
 def for_each_member(
     model: StackedMembers,
     slots: Slots,
@@ -138,7 +144,7 @@ def for_each_member(
     rows = _rows_of(slots) if rows is None else rows
     snapshot, results, replaced = Snapshot(slots), [], []
     for member, tensors in enumerate(rows):
-        with slots.holding(tensors), override_attribute(model, "running_member", member), ExitStack() as stack:
+        with _lent_to(model, slots, member, tensors), ExitStack() as stack:
             for (path, name), value in attributes[member].items():
                 module = slots.modules[path]
                 if not snapshot.watches(path):
@@ -159,12 +165,10 @@ def for_each_member(
 
 
 def call_member(root: nn.Module, inputs: Any, member: int) -> Any:
-    args = [map_tensors(_own_copy, member_value(each, member)) for each in inputs[0]]
-    return root(*args, **{name: map_tensors(_own_copy, member_value(each, member)) for name, each in inputs[1].items()})
-
-
-def _own_copy(tensor: Tensor) -> Tensor:
-    return tensor.clone() if tensor.is_floating_point() else tensor
+    args = [map_tensors(torch.clone, member_value(each, member)) for each in inputs[0]]
+    return root(
+        *args, **{name: map_tensors(torch.clone, member_value(each, member)) for name, each in inputs[1].items()}
+    )
 
 
 def run_loop(model: StackedMembers, slots: Slots, attributes: list[Attributes], inputs: Any) -> Any:
@@ -174,14 +178,14 @@ def run_loop(model: StackedMembers, slots: Slots, attributes: list[Attributes], 
 # %% ../../nbs/api/ensemble/backends.ipynb #0a393c66
 class _MemberGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, slots: Slots, outputs: list[Tensor], tensors: Sequence[Tensor], *_: Tensor) -> Any:
-        ctx.parts = slots, outputs, tensors
+    def forward(ctx: Any, lend: Any, outputs: list[Tensor], tensors: Sequence[Tensor], *_: Tensor) -> Any:
+        ctx.parts = lend, outputs, tensors
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        slots, outputs, tensors = ctx.parts
-        with slots.holding(tensors):
+        lend, outputs, tensors = ctx.parts
+        with lend():
             torch.autograd.backward(outputs, gradients)
         return None, None, None, *(tensor.grad if tensor.requires_grad else None for tensor in tensors)
 
@@ -194,7 +198,8 @@ def run_recomputing_loop(model: StackedMembers, slots: Slots, attributes: list[A
     def forward(member: int) -> Any:
         output = call_member(slots.root, inputs, member)
         tracked = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]
-        hidden = iter(_MemberGraph.apply(slots, tracked, detached[member], *rows[member]) if tracked else ())
+        lend = partial(_lent_to, model, slots, member, detached[member])
+        hidden = iter(_MemberGraph.apply(lend, tracked, detached[member], *rows[member]) if tracked else ())
         return map_tensors(lambda t: next(hidden) if t.requires_grad else t, output)
 
     return stack_members(for_each_member(model, slots, attributes, forward, detached), Tensor)

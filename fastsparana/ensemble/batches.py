@@ -47,6 +47,10 @@ def plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
 
 
+def as_member_batch(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(MemberBatch)
+
+
 def members_first(tensor: Tensor) -> Tensor:
     "A view of `(batch, n, ...)` as `(n, batch, ...)`, or back. A vector holds one scalar for each member."
     return plain(tensor).transpose(0, 1) if tensor.ndim > 1 else plain(tensor)

@@ -17,13 +17,16 @@ from typing import Any
 import torch
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.mixup import MixHandler
-from fastcore.basics import PrettyString
+from fastcore.basics import PrettyString, fastuple
 from torch import Tensor, nn
 
 from fastsparana.ensemble.adapters import adapted_callbacks, members_held
 from fastsparana.ensemble.batches import (
+    MemberBatch,
+    as_member_batch,
     check_count,
     differs_by_member,
+    leaves,
     map_tensors,
     member_outputs,
     member_value,
@@ -101,6 +104,21 @@ def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> A
     return splitter(module_tree(model))
 
 
+def _marker(value: Any) -> Callable[[Any], Any] | None:
+    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
+    if isinstance(next(leaves(value), None), MemberBatch):
+        return partial(map_tensors, as_member_batch)
+    return type(value) if isinstance(value, fastuple) else None
+
+
+def _marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
+    if not any(markers):
+        return tuple(values)
+    if len(values) != len(markers):
+        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
+    return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
+
+
 def _summary(learn: Any) -> str:
     model = learn.model
     total = sum(p.numel() for p in model.parameters())
@@ -132,7 +150,7 @@ class EnsembleCallback(AttachedCallback):
         self._epochs: list[tuple[int, dict[str, list[float]]]] = []
         self._reported: set[int] = set()
         self._skipping: list[int] = []
-        self._first_member, self._n_ranks, self._min_length = 0, 1, 0  # set while members are spread over ranks
+        self._min_length = 0  # the largest share on any rank
         self._train_loss: RunningMean = RunningMean()
         self._scores: MemberScores | None = None
         self._outputs: list[Any] | None = None  # while a list, the members' raw outputs are appended
@@ -185,13 +203,16 @@ class EnsembleCallback(AttachedCallback):
         self._replaced = {}
 
     def _members(self) -> range:
-        return range(self._first_member, self._first_member + self.learn.model.world_size)
+        "The numbers of this rank's members in the whole ensemble."
+        model = self.learn.model
+        first = model.world_size * (model._ranks or (0, 1))[0]
+        return range(first, first + model.world_size)
 
     def _shares(self) -> list[Share]:
         if self._data is None:
             raise ValueError("An export holds no sources. To train on, add EnsembleCallback(data=sources) again.")
         model = self.learn.model
-        total = self._n_ranks * model.world_size
+        total = model.world_size * (model._ranks or (0, 1))[1]
         return make_shares(self._data, self.learn.dls.train, self._members(), total, model._data_seed)
 
     def _train_loader(self) -> Any:
@@ -220,7 +241,7 @@ class EnsembleCallback(AttachedCallback):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
             self._epochs, self._reported = [], set()
-        self._skipping = []
+        self._skipping, learn.model._plans = [], {}
         try:
             with adapted_callbacks(learn, self._skipping):
                 yield
@@ -245,6 +266,14 @@ class EnsembleCallback(AttachedCallback):
                 for value in values:
                     check_count(value, learn.model.world_size, what)
             learn.xb, learn.yb = (tuple(map(stacked_if_tuple, values)) for values in (learn.xb, learn.yb))
+        self._markers = [[_marker(value) for value in values] for values in (learn.xb, learn.yb)]
+
+    @contextmanager
+    def during_batch(self) -> Iterator[None]:
+        learn = self.learn
+        if any(map(any, self._markers)):
+            learn.xb, learn.yb = map(_marked_again, (learn.xb, learn.yb), self._markers)
+        yield
 
     def after_loss(self) -> None:
         learn = self.learn
@@ -308,7 +337,7 @@ class EnsembleCallback(AttachedCallback):
         new = sorted(set(self.learn.model.diverged) - self._reported)
         if new and not in_lr_find(self.learn):
             self._reported.update(new)
-            members = ", ".join(f"member {self._first_member + i}" for i in new)
+            members = ", ".join(f"member {self._members()[i]}" for i in new)
             warnings.warn(
                 f"Diverged to NaN or infinity, and left out of averages and predictions: {members}.", stacklevel=1
             )

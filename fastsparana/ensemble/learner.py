@@ -8,24 +8,15 @@ __all__ = ['ensemble_learner']
 # %% ../../nbs/api/ensemble/learner.ipynb #c7d4542d
 import sys
 from collections.abc import Callable, Sequence
-from copy import deepcopy
 from typing import Any
 
-from fastai.data.core import DataLoaders, TfmdLists
+from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from fastcore.basics import patch
 from fastcore.foundation import L
 from torch import nn
 
-from fastsparana.ensemble.batchnorm import recompute_batchnorm
-from fastsparana.ensemble.callback import (
-    EnsembleCallback,
-    ensemble_callback_of,
-    ensemble_in,
-    loss_of_one_model,
-    split_one_model,
-)
-from fastsparana.ensemble.data import DPEMDataset
+import fastsparana.ensemble.plots  # noqa: F401  (adds the ensemble's methods to Learner)
+from fastsparana.ensemble.callback import EnsembleCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 
 # %% ../../nbs/api/ensemble/learner.ipynb #8f73e9de
@@ -62,77 +53,3 @@ def _learner_class(dls: DataLoaders) -> type[Learner]:
     from fastai.tabular.learner import TabularLearner
 
     return TabularLearner
-
-# %% ../../nbs/api/ensemble/learner.ipynb #8df09c65
-def _is_for_one_model(callback: Any, model: nn.Module) -> bool:
-    "Whether a plain Learner should have `callback`. One of this package's stays only if its plug-in defines the model."
-    package = type(callback).__module__.split(".")
-    return package[0] != "fastsparana" or type(model).__module__.split(".")[:2] == package[:2]
-
-
-def _exportable(dataset: Any) -> Any:
-    return dataset if hasattr(dataset, "new_empty") else TfmdLists([dataset[i] for i in range(len(dataset))], [])
-
-
-def _plain_dls(dls: DataLoaders, members: Sequence[int]) -> DataLoaders:
-    "`dls`, with each `DPEMDataset` replaced by the items of `members`."
-    if not any(isinstance(getattr(loader, "dataset", None), DPEMDataset) for loader in dls.loaders):
-        return dls
-
-    def plain(loader: Any) -> Any:
-        if not isinstance(loader.dataset, DPEMDataset):
-            return loader
-        sources = [loader.dataset.sources[i] for i in members if loader.dataset.sources]
-        pooled = sources[0] if len(sources) == 1 else [each[i] for each in sources for i in range(len(each))]
-        new = loader.new(_exportable(pooled))
-        vars(new).pop("_types", None)
-        return new
-
-    return DataLoaders(*map(plain, dls.loaders), path=dls.path, device=dls.device)
-
-
-def plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> Learner:
-    "A Learner like `learn` for the plain `model`, which stands for `members`."
-    splitter = learn.splitter
-    splitter = splitter.args[0] if getattr(splitter, "func", None) is split_one_model else splitter
-    names = ("opt_func", "lr", "wd", "wd_bn_bias", "train_bn", "moms", "path", "model_dir")
-    options = {name: getattr(learn, name) for name in names}
-    callback = ensemble_callback_of(learn)
-    for name, values in {"lr": callback._lrs, "wd": callback._wds}.items() if callback else ():
-        options |= {} if values is None else {name: values[list(members)].mean().item()}
-    kept = [cb for cb in learn.cbs if _is_for_one_model(cb, model)]
-    # Copies must not bring the ensemble's Learner, model or loss along.
-    cbs, metrics = deepcopy((kept, learn.metrics), {id(each): None for each in (learn, learn.model, learn.loss_func)})
-    dls, loss_func = _plain_dls(learn.dls, members), loss_of_one_model(learn.loss_func)
-    plain = type(learn)(
-        dls, model, loss_func, splitter=splitter, cbs=cbs, metrics=metrics, default_cbs=False, **options
-    )
-    if learn.opt is not None and learn.opt.frozen_idx:
-        plain.freeze_to(learn.opt.frozen_idx)
-    return plain
-
-# %% ../../nbs/api/ensemble/learner.ipynb #0e3e969f
-@patch
-def member(
-    self: Learner,
-    i: int,  # Which member
-) -> Learner:
-    "A plain `Learner` over a copy of member `i`."
-    return plain_learner(self, ensemble_in(self, "member").member_model(i), [i])
-
-# %% ../../nbs/api/ensemble/learner.ipynb #7f4b00ea
-@patch
-def averaged(
-    self: Learner,
-    members: Sequence[int] | None = None,  # Which to average; by default all that have not diverged
-    bn_batches: int | None = None,  # Batches on which to recompute BatchNorm statistics; by default an epoch
-) -> Learner:
-    "A plain `Learner` over the mean of the members' weights: the uniform soup."
-    ensemble = ensemble_in(self, "averaged")
-    model = ensemble.averaged_model(members)
-    chosen = range(ensemble.world_size) if members is None else members
-    plain, callback = plain_learner(self, model, chosen), ensemble_callback_of(self)
-    own_sources = callback is not None and isinstance(callback._data, list)
-    loaders = [callback._shares()[i].loader for i in chosen] if callback and own_sources else [plain.dls.train]
-    recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)
-    return plain

@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+PRUNING_MASK = "weight_kept"  # the buffer in which a pruned layer marks the weights that it still has
+
 # %% ../../nbs/api/ensemble/means.ipynb #52b42b55
 def per_member(vector: Tensor, like: Tensor) -> Tensor:
     "`vector` shaped to broadcast along the member axis of `like`."
@@ -66,6 +68,10 @@ class MemberMean:
         self._weights = self.alive.float() if weights is None else weights.to(self.alive.device) * self.alive
         layers = [layer for layer in sparse_layers(tree).values() if across_ranks or not shares_pattern(layer)]
         self._sparse = {id(layer.values): (coordinates(layer), layer.matrix_shape) for layer in layers}
+        pruned = [module for module in tree.modules() if module._buffers.get(PRUNING_MASK) is not None]
+        self._masks = {
+            id(m._parameters.get("values", m._parameters.get("weight"))): getattr(m, PRUNING_MASK) for m in pruned
+        }
 
     def __call__(self, owners: Sequence[Tensor], stacks: Sequence[Tensor]) -> list[Tensor]:
         "The mean of each stack, which has the layout of its owner. It broadcasts to the stack."
@@ -75,10 +81,10 @@ class MemberMean:
             totals = _sum_over_ranks(totals)
         means, has_weight = [], bool(totals[-1] > 0)
         for (owner, stack), total in zip(pairs, totals, strict=False):
-            if id(owner) in self._sparse:
+            if id(owner) in self._sparse or id(owner) in self._masks:
                 # A weight is averaged over the members that have it. Counting the others as zero would shrink it each time.
-                sums, holders = total[:, self._sparse[id(owner)][0]]
-                means.append(torch.where(holders > 0, sums / holders, stack))
+                sums, holders = total[:, self._sparse[id(owner)][0]] if id(owner) in self._sparse else total
+                means.append(torch.where((holders > 0) & self._masks.get(id(owner), True), sums / holders, stack))
             else:
                 means.append(total / totals[-1] if has_weight else stack)
         return means
@@ -87,14 +93,19 @@ class MemberMean:
         weights = self._weights.to(stack.dtype)
         if not self.all_alive:
             stack = torch.where(per_member(self.alive, stack), stack, 0)
-        if id(owner) not in self._sparse:
+        if id(owner) not in self._sparse and id(owner) not in self._masks:
             return (weights @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
+        terms = (
+            torch.stack([stack, torch.ones_like(stack)]) * per_member(weights, stack) * self._masks.get(id(owner), 1)
+        )
+        if id(owner) not in self._sparse:
+            return terms.sum(1)
         places, (n_rows, n_columns) = self._sparse[id(owner)]
-        terms = torch.stack([stack, torch.ones_like(stack)]) * weights[:, None]
         return stack.new_zeros(2, n_rows * n_columns).index_add_(1, places.flatten(), terms.flatten(1))
 
     def assign(self, stack: Tensor, value: Tensor) -> None:
         "Write `value` to the rows of the members that have not diverged."
+        value = value * self._masks[id(stack)] if id(stack) in self._masks else value
         stack.copy_(value if self.all_alive else torch.where(per_member(self.alive, stack), value, stack))
 
     def through(self, function: Any, parameter: Tensor) -> Tensor:

@@ -32,8 +32,8 @@ from fastsparana.ensemble.batches import (
     plain,
     stacked_if_tuple,
 )
-from fastsparana.ensemble.means import finite_members, set_union_mean, sparse_layers
-from fastsparana.ensemble.plans import Plan, make_plan
+from fastsparana.ensemble.means import PRUNING_MASK, finite_members, set_union_mean, sparse_layers
+from fastsparana.ensemble.plans import Plan, Tally, make_plan
 from fastsparana.ensemble.slots import Rollback, Slots
 from fastsparana.ensemble.stacking import stack_modules, unstack_module
 from fastsparana.members import StackedMembers
@@ -79,7 +79,8 @@ class DataParallelEnsembleModule(StackedMembers):
         self.training = self.stacked.training
         self._requested, self._last_backend = backend, None
         self._plans: dict[Any, Plan] = {}
-        self._trained = self._common_start = self._across_ranks = False
+        self._trained = self._common_start = False
+        self._ranks: tuple[int, int] | None = None  # this rank and their number, while members are spread over ranks
 
     @classmethod
     def from_models(
@@ -146,6 +147,8 @@ class DataParallelEnsembleModule(StackedMembers):
             for name, stack in (module._parameters | module._buffers).items():
                 if stack is not None and stack.is_floating_point() and (stack[chosen] != stack[chosen[0]]).any():
                     getattr(model.get_submodule(path), name).copy_(stack[chosen].mean(0))
+            if module._buffers.get(PRUNING_MASK) is not None:
+                getattr(model.get_submodule(path), PRUNING_MASK).copy_(getattr(module, PRUNING_MASK)[chosen].any(0))
         for path, layer in layers.items():
             set_union_mean(model.get_submodule(path), layer, chosen)
         return model
@@ -166,6 +169,20 @@ class DataParallelEnsembleModule(StackedMembers):
 
         return spread_over_ranks(learn, self)
 
+    def gathered(self) -> "DataParallelEnsembleModule":
+        "One ensemble with copies of the members of all ranks. Every rank must call this."
+        everyone: list[Any] = [None] * (dist.get_world_size() if dist.is_initialized() else 1)
+        own = [{name: t.cpu() for name, t in each.state_dict().items()} for each in self.models()]
+        if dist.is_initialized():
+            dist.all_gather_object(everyone, own)
+        states = [state for each in everyone for state in each or own]
+        models = [self.member_model(i % self.world_size) for i in range(len(states))]
+        for model, state in zip(models, states, strict=True):
+            model.load_state_dict(state)
+        whole = DataParallelEnsembleModule.from_models(models, self._common_start, self._requested)
+        whole._trained, whole._data_seed, whole._data_epochs = self._trained, self._data_seed, self._data_epochs
+        return whole
+
     def get_extra_state(self) -> Tensor:
         facts = [_FORMAT, self._trained, self._common_start, self._data_seed, self._data_epochs]
         return torch.tensor(facts).repeat(self.world_size, 1)
@@ -183,7 +200,7 @@ class DataParallelEnsembleModule(StackedMembers):
         return f"n={self.world_size}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_across_ranks": False}
+        return super().__getstate__() | {"_plans": {}, "_ranks": None}
 
     def __getattr__(self, name: str) -> Any:
         # fastai ends up here for each event that a callback lacks, so a miss must be quick.
@@ -200,6 +217,10 @@ class DataParallelEnsembleModule(StackedMembers):
     def _reset_members(self) -> None:
         tree: Any = self.stacked
         for_each_member(self, Slots(tree), self._attributes, lambda _: tree.reset())
+
+    @property
+    def _across_ranks(self) -> bool:
+        return self._ranks is not None
 
     def _members_equal(self) -> bool:
         return all(bool((stack == stack[0]).all()) for stack in self.parameters())
@@ -225,34 +246,32 @@ class DataParallelEnsembleModule(StackedMembers):
             return f"each member has its own value of the attribute {f'{path}.{name}'.lstrip('.')}"
         return None
 
-    def _plan_for(self, inputs: Any) -> Plan:
+    def _kind_of(self, inputs: Any) -> tuple[Any, ...]:
         tensors = [plain(t) for t in leaves(inputs) if isinstance(t, Tensor)]
         device = tensors[0].device.type if tensors else "cpu"
-        modes = (self.training, torch.is_grad_enabled(), device, torch.is_autocast_enabled(device))
-        key = (*modes, *[(t.ndim, t.numel().bit_length()) for t in tensors])
-        if key not in self._plans:
-            self._plans[key] = make_plan(Slots(self.stacked), inputs, device == "cpu" and self._requested == "auto")
-        return self._plans[key]
+        modes = (self.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device))
+        return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors]
 
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        given = (list(args), kwargs)
         inputs = ([stacked_if_tuple(each) for each in args], {k: stacked_if_tuple(v) for k, v in kwargs.items()})
         values = [*inputs[0], *inputs[1].values()]
-        x = values[0] if len(args) == len(values) == 1 else None
+        x: Any = values[0] if len(args) == len(values) == 1 else None
         is_matrix = isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch)
         layers = perceptron_layers(self.stacked) if is_matrix and not self._standing_reason() else None
-        if layers and x is not None and self._plan_for(inputs).loop_reason is None:
+        kind = self._kind_of(inputs)
+        if layers and self._plan_for(kind, inputs).loop_reason is None:
             self.__dict__["_last_backend"] = _BMM
             return run_perceptron(layers, x, self.world_size)
 
         slots = Slots(self.stacked)
         reason = self._reason_to_loop(slots) or _reason_in_inputs(values)
-        # A trial pass would fire the hooks once too often, and would not see each member's own attributes.
-        plan = Plan(reason) if reason else self._plan_for(inputs)
+        if reason is not None:
+            return self._loop_untried(slots, (list(args), kwargs), reason)
+        plan = self._plan_for(kind, inputs)
         while plan.loop_reason is None:
             undo = Rollback(slots)
             try:
-                own = map_tensors(self._copy_for_each, inputs) if plan.copy_inputs else inputs
+                own = map_tensors(self._copy_for_each if plan.copy_inputs else torch.clone, inputs)
                 output = run_vmap(slots, own, undo.snapshot, plan.with_rules)
             except torch.OutOfMemoryError:
                 raise
@@ -264,12 +283,38 @@ class DataParallelEnsembleModule(StackedMembers):
             else:
                 self.__dict__["_last_backend"] = _VMAP
                 return output
+        del self._plans[kind]  # If the loop fails too, the fault was in this batch and says nothing of the next.
+        output = self._loop(slots, (list(args), kwargs), plan)
+        self._plans[kind] = plan
+        return output
+
+    def _plan_for(self, kind: tuple[Any, ...], inputs: Any) -> Plan:
+        if kind not in self._plans:
+            self._plans[kind] = make_plan(Slots(self.stacked), inputs, kind[0] == "cpu" and self._requested == "auto")
+        return self._plans[kind]
+
+    def _loop(self, slots: Slots, inputs: Any, plan: Plan) -> Any:
         self.__dict__["_last_backend"] = f"loop: {plan.loop_reason}"
-        return (run_recomputing_loop if plan.recomputes else run_loop)(self, slots, self._attributes, given)
+        return (run_recomputing_loop if plan.recomputes else run_loop)(self, slots, self._attributes, inputs)
+
+    def _loop_untried(self, slots: Slots, inputs: Any, reason: str) -> Any:
+        "The loop, with no trial pass to fire hooks once too often. The first real pass shows whether the model recomputes."
+        kind = (reason, self.training)
+        if kind in self._plans or not torch.is_grad_enabled():
+            return self._loop(slots, inputs, self._plans.get(kind, Plan(reason)))
+        undo, attributes = Rollback(slots), [dict(each) for each in self._attributes]
+        with Tally() as tally:
+            output = self._loop(slots, inputs, Plan(reason))
+        self._plans[kind] = Plan(reason, recomputes=tally.plan.recomputes)
+        if not tally.plan.recomputes:
+            return output
+        undo()
+        self._attributes = attributes
+        return self._loop(slots, inputs, self._plans[kind])
 
     def _copy_for_each(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, MemberBatch) or not tensor.is_floating_point() or tensor.ndim == 0:
-            return tensor
+        if isinstance(tensor, MemberBatch) or tensor.ndim == 0:
+            return tensor.clone()
         return torch.stack([plain(tensor)] * self.world_size, dim=1).as_subclass(MemberBatch)
 
 # %% ../../nbs/api/ensemble/module.ipynb #0f475b33

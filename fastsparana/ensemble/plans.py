@@ -39,7 +39,9 @@ class Plan:
     copy_inputs: bool = False  # whether each member needs its own copy of a shared input
 
 
-class _Tally(TorchFunctionMode):
+class Tally(TorchFunctionMode):
+    "Counts the work in the operations that run inside it, and notes in `plan` what they need."
+
     def __init__(self) -> None:
         super().__init__()
         self.plan = Plan()
@@ -49,7 +51,7 @@ class _Tally(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.plan.with_rules |= func in RULES or func in _ATTENTION
-        self.plan.recomputes |= _inside_checkpoint()
+        self.plan.recomputes |= self._inside_checkpoint()
         output = next(leaves(result), None)
         if isinstance(output, Tensor) and output.is_floating_point():
             self.activations.append(output.numel())
@@ -58,14 +60,14 @@ class _Tally(TorchFunctionMode):
                 self.convolutions.append(output.numel() * weight[0].numel())
         return result
 
-
-def _inside_checkpoint() -> bool:
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not make_plan.__code__:
-        if frame.f_globals is vars(torch.utils.checkpoint):
-            return True
-        frame = frame.f_back
-    return False
+    @staticmethod
+    def _inside_checkpoint() -> bool:
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not call_member.__code__:
+            if frame.f_globals is vars(torch.utils.checkpoint):
+                return True
+            frame = frame.f_back
+        return False
 
 
 def _mean(counts: list[int]) -> float:
@@ -74,7 +76,7 @@ def _mean(counts: list[int]) -> float:
 
 def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
     "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching."
-    undo, tally = Rollback(slots), _Tally()
+    undo, tally = Rollback(slots), Tally()
     first = [tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors]
     try:
         with slots.holding(first), tally:

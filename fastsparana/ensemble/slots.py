@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsparana.ensemble.stacking import Attributes, own_attributes
+from fastsparana.ensemble.stacking import Attributes, own_attributes, set_attribute
 
 # %% ../../nbs/api/ensemble/slots.ipynb #e7cabad3
 class Slots:
@@ -69,10 +69,6 @@ def _same_items(a: Any, b: Any) -> bool:
 
 def _empty_buffers(module: nn.Module) -> list[str]:
     return [name for name, buffer in module._buffers.items() if buffer is None]
-
-
-def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-    (module._buffers if name in module._buffers else vars(module))[name] = value
 
 
 class Snapshot:

@@ -27,6 +27,10 @@ def own_attributes(module: nn.Module) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
 
 
+def set_attribute(module: nn.Module, name: str, value: Any) -> None:
+    (module._buffers if name in module._buffers else vars(module))[name] = value
+
+
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in model.named_modules():
         for name, value in {**module._parameters, **module._buffers, **own_attributes(module)}.items():
@@ -169,7 +173,7 @@ def unstack_module(stacked: nn.Module, member: int, attributes: Attributes) -> n
     model = _copy_with(stacked, lambda _, tensor: tensor.detach()[member].clone())
     paths = {id(each): path for path, each in _places(stacked).items()}
     for (path, name), value in moved(attributes, paths, _places(model)).items():
-        vars(model.get_submodule(path))[name] = value
+        set_attribute(model.get_submodule(path), name, value)
     for module in model.modules():
         for name in vars(module).pop(_PROMOTED, ()):
             vars(module)[name] = module._buffers.pop(name)

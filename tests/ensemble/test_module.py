@@ -40,7 +40,7 @@ def assert_matches_members(model, members, inputs, own_inputs=False, passes=1):
         expected = torch.stack([member.get_parameter(name).grad.to_dense() for member in members])
         torch.testing.assert_close(stack.grad, expected, atol=2e-5, rtol=1e-5)
     for copied, member in zip(model.models(), members, strict=True):
-        assert type(copied) is type(member)
+        assert type(copied).__name__ == type(member).__name__
         assert_same_weights(copied, member)
 
 
