@@ -172,7 +172,7 @@ def forward(
             for edge in range(2 * first, 2 * end):
                 _copy(at(h, children[edge] * size), at(all_pairs, edge * size), size)
             inputs, out = at(all_pairs, first * 2 * size), at(all_gates, first * width)
-            multiply(inputs, end - first, 2 * size, 2 * size, start_of(panels), start_of(bias), out, width)
+            multiply(inputs, end - first, 2 * size, start_of(panels), start_of(bias), out, width)
             for parent in range(first, end):
                 own, row = at(all_gates, parent * width), (n_words + parent) * size
                 if kind == LSTM:
@@ -230,7 +230,7 @@ def backward(
                     if kind == RNTN:
                         _outer(d_own, size, at(start_of(pairs), parent * 2 * size), 2 * size, at(d_own, size))
             inputs = at(all_d_gates, first * n_gates)
-            multiply(inputs, end - first, n_gates, n_gates, start_of(panels), no_bias, start_of(d_pairs), pair_width)
+            multiply(inputs, end - first, n_gates, start_of(panels), no_bias, start_of(d_pairs), pair_width)
             for parent in range(first, end):
                 d_pair = at(start_of(d_pairs), (parent - first) * pair_width)
                 for k in range(size if kind == RNTN else 0):

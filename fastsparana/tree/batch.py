@@ -145,6 +145,9 @@ class NodeLabels:
         "The labels on `device`."
         return self if self.device == device else NodeLabels(self.nodes.to(device), self.root_positions.to(device))
 
+    def __len__(self) -> int:
+        return self.shape[0]
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(
             f"NodeLabels has no {name!r}, as it is not a tensor. A Learner for node labels needs "

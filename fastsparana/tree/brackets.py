@@ -92,6 +92,8 @@ def _split_trees(text: str) -> Iterator[tuple[int, list[str]]]:
                 if token != line.strip():
                     raise LineError(number, f"{token[:40]!r} stands outside the brackets of any tree")
                 yield start, tokens
+        if len(tokens) - 3 * opened > MAX_NODES:  # words beyond one for each bracket are nodes
+            raise LineError(start, TOO_LARGE)
     if depth:
         raise LineError(start, f"unbalanced brackets: the tree that starts here lacks {depth} ')'")
 
@@ -124,6 +126,8 @@ class _Evidence:
                     self.labels.append(token)
                 else:
                     words += 1
+            elif previous == "(":
+                raise LineError(line, "the bracket () holds no word")
             else:
                 if not (headed and words + subtrees == 1):
                     self.lines.setdefault(self._kind(headed, words, subtrees, len(outer) == 1), line)
@@ -194,12 +198,10 @@ def _without_wrappers(tokens: list[str], labelled: bool) -> list[str]:
         else:
             break
     depth = count = len(starts) - 1
-    for position in range(starts[-1], len(tokens)) if count else ():
-        depth += (tokens[position] == "(") - (tokens[position] == ")")
-        if position < len(tokens) - depth:
-            count = min(count, depth if tokens[position + 1] == ")" else depth - 1)
-        if count <= 0:
-            return tokens
+    for token in tokens[starts[-1] + 1 :] if count else ():
+        if token != ")":  # it lies directly in the bracket at this depth, which is therefore no wrapper
+            count = min(count, depth)
+        depth += (token == "(") - (token == ")")
     return tokens[starts[count] : len(tokens) - count]
 
 

@@ -12,13 +12,15 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.core import GatherPredsCallback
+from fastai.callback.core import TrainEvalCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from torch import Tensor, nn
 
+from fastsparana.members import ensemble_of, module_tree
 from fastsparana.overrides import override_attribute
 from fastsparana.scopes import ScopedCallback
 from fastsparana.tree.batch import NodeLabels
+from fastsparana.tree.metrics import mean_of_members
 from fastsparana.tree.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 
@@ -44,51 +46,45 @@ def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
     for each in entries:
         each.mul_(scale)
 
-
-def mean_of_members(logits: Tensor) -> Tensor:
-    "Scores whose softmax is the mean probability, if `logits` has an ensemble's axis of members."
-    return logits.log_softmax(-1).logsumexp(1) if logits.ndim == 3 else logits
-
 # %% ../../nbs/api/tree/callback.ipynb #92183d83
 class TreeCallback(ScopedCallback):
     "Shows fastai the roots of each batch, and gives `Adagrad` only the word vectors in use."
 
-    order = GatherPredsCallback.order - 5
+    order = TrainEvalCallback.order - 15  # before anything reads the predictions, an ensemble included
     node_results: tuple[Tensor, NodeLabels] | None = None  # the last batch's scores and labels for every node
 
     @contextmanager
     def during_train(self) -> Iterator[None]:
-        learn = self.learn
-        table = learn.model.embedding if isinstance(learn.model, TreeModel) else None
-        by_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
-        if not (by_rows and type(table) is nn.Embedding):
-            if table is not None and table.weight.grad is not None and not getattr(table, "sparse", False):
-                table.weight.grad = table.weight.grad.to_dense()  # left by an unfinished accumulation
-            yield
-            return
+        learn, model = self.learn, module_tree(self.learn.model)
         with ExitStack() as stack:
-            stack.enter_context(override_attribute(table, "sparse", True))
-            for clip in (each for each in learn.cbs if type(each) is GradientClip):
-                stack.enter_context(
-                    override_attribute(clip, "before_step", partial(_clip_gradients, learn.model, clip))
-                )
+            if isinstance(model, TreeModel) and type(table := model.embedding) is nn.Embedding:
+                by_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
+                # An ensemble adds its members' sparse gradients into one that is dense.
+                is_single = ensemble_of(learn.model) is None
+                if by_rows or not is_single:
+                    stack.enter_context(override_attribute(table, "sparse", True))
+                elif table.weight.grad is not None and not table.sparse:
+                    table.weight.grad = table.weight.grad.to_dense()  # left by an unfinished accumulation
+                for clip in (each for each in learn.cbs if by_rows and is_single and type(each) is GradientClip):
+                    stack.enter_context(override_attribute(clip, "before_step", partial(_clip_gradients, model, clip)))
             yield
 
     def __call__(self, event_name: str) -> Any:
         # fastai looks for each missing event on the Learner and then on the model, which shows in a step this short.
         return super().__call__(event_name) if hasattr(type(self), event_name) else None
 
-    def after_batch(self) -> None:
+    def after_loss(self) -> None:
         learn = self.learn
+        vars(self)["node_results"] = None
         if learn.training and not getattr(vars(learn).get("recorder"), "train_metrics", False):
             return
-        labels, self.node_results = next(iter(learn.yb), None), None
+        labels = next(iter(learn.yb), None)
         if isinstance(labels, NodeLabels) and torch.is_tensor(learn.pred) and len(learn.pred) == len(labels.nodes):
             labels = labels.to(learn.pred.device)
-            self.node_results = mean_of_members(learn.pred.detach()), labels
+            self.node_results = learn.pred.detach(), labels
             if isinstance(learn.dl, list):  # `show_results`, which draws the batch next
-                learn.xb[0].predicted = self.node_results[0].argmax(-1)
+                learn.xb[0].predicted = mean_of_members(learn.pred).argmax(-1)
             learn.pred, learn.yb = learn.pred[labels.root_positions], (labels.roots,)
 
     def after_fit(self) -> None:
-        self.node_results = None
+        self.node_results = None  # so that an export holds no batch

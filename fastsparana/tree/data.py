@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TreeBlock', 'NodeLabelsBlock', 'TreeDataLoaders']
 
-# %% ../../nbs/api/tree/data.ipynb #8b158da1
-from collections.abc import Iterable, Sequence
+# %% ../../nbs/api/tree/data.ipynb #8d3ee62b
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,11 @@ from fastsparana.tree.loader import TreeDL
 from fastsparana.tree.sst import read_sst
 from fastsparana.tree.transforms import TreeClasses, TreeWords
 from fastsparana.tree.tree import Tree
+
+# %% ../../nbs/api/tree/data.ipynb #5620c32b
+def _new_each_time(transform: Callable[[], Any]) -> type:
+    "fastai instantiates a class for each `Datasets`. One shared transform would share its vocabulary."
+    return type("TransformFactory", (), {"__new__": lambda _: transform()})
 
 # %% ../../nbs/api/tree/data.ipynb #8bedcbc1
 class TreeBlock(TransformBlock):
@@ -33,7 +39,7 @@ class TreeBlock(TransformBlock):
         binarize: bool = False,  # Whether to binarize every tree, for the cells that need it
     ) -> None:
         word_vocab = vocab if vocab is None or isinstance(vocab, WordVocab) else WordVocab(vocab, lower)
-        words = TreeWords(word_vocab, min_freq, lower, extra_words, binarize)
+        words = _new_each_time(partial(TreeWords, word_vocab, min_freq, lower, list(extra_words), binarize))
         super().__init__(type_tfms=[words], dl_type=TreeDL, dls_kwargs={"drop_last": False})
 
 # %% ../../nbs/api/tree/data.ipynb #1091301c
@@ -44,7 +50,7 @@ class NodeLabelsBlock(TransformBlock):
         self,
         vocab: Iterable[object] | None = None,  # The classes in order; by default the training split's, sorted
     ) -> None:
-        super().__init__(type_tfms=[TreeClasses(vocab)])
+        super().__init__(type_tfms=[_new_each_time(partial(TreeClasses, None if vocab is None else list(vocab)))])
 
 # %% ../../nbs/api/tree/data.ipynb #4a2db793
 class TreeDataLoaders(DataLoaders):
@@ -73,8 +79,11 @@ class TreeDataLoaders(DataLoaders):
             trees += split
         labels = CategoryBlock(classes, sort=classes is None) if root_only else NodeLabelsBlock(classes)
         options = {"get_y": attrgetter("label")} if root_only else {}
-        data = DataBlock(blocks=(block or TreeBlock(), labels), splitter=lambda _: splits, **options)
-        dls = data.dataloaders(trees, bs=bs, val_bs=val_bs or max(bs, 256), **kwargs)
+        # The trees are not the source, since fastai would spell them all out for a message that it does not print.
+        data = DataBlock(
+            (block or TreeBlock(), labels), get_items=lambda _: trees, splitter=lambda _: splits, **options
+        )
+        dls = data.dataloaders(None, bs=bs, val_bs=val_bs or max(bs, 256), **kwargs)
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod

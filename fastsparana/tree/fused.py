@@ -17,6 +17,51 @@ from fastsparana.overrides import is_plain
 from fastsparana.tree.batch import Layout
 from fastsparana.tree.cells import RNTNCell, RvNNCell, TreeLSTMCell
 
+# %% ../../nbs/api/tree/fused.ipynb #0bcbd9d6
+def _weight_gradient(d_gates: Tensor, pairs: Tensor) -> Tensor:
+    from fastsparana.kernels.tree_products import BLOCK, add_outer_products, aligned, padded
+
+    if torch.get_num_threads() > 1:
+        return d_gates.T @ pairs
+    out = pairs.new_zeros(d_gates.shape[1], padded(pairs.shape[1]))
+    add_outer_products(d_gates.numpy(), pairs.numpy(), aligned(BLOCK * out.shape[1]), out.numpy())
+    return out[:, : pairs.shape[1]]
+
+
+def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    "`rows @ weight.T + bias`, or without a bias `rows @ weight`."
+    from fastsparana.kernels.tree_products import aligned, padded, product
+
+    depth, width = weight.shape if bias is None else weight.shape[::-1]
+    out = rows.new_empty(len(rows), padded(width))
+    arrays = rows.detach().contiguous().numpy(), weight.detach().contiguous().numpy()
+    product(*arrays, bias is not None, _padded_bias(bias, padded(width)), aligned(depth * padded(width)), out.numpy())
+    return out[:, :width]
+
+
+def _padded_bias(bias: Tensor | None, width: int) -> Any:
+    padded = np.zeros(width, np.float32)
+    if bias is not None:
+        padded[: len(bias)] = bias.numpy(force=True)
+    return padded
+
+
+class _Linear(torch.autograd.Function):
+    "`F.linear` on one thread, where these kernels measured twice as fast as torch's BLAS on an AMD processor."
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return _product(rows, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad = ctx.saved_tensors, grad.contiguous()
+        d_rows = _product(grad, weight).contiguous() if ctx.needs_input_grad[0] else None
+        d_weight = _weight_gradient(grad, rows.detach().contiguous()) if ctx.needs_input_grad[1] else None
+        return d_rows, d_weight, grad.sum(0)
+
 # %% ../../nbs/api/tree/fused.ipynb #e39587d3
 class _Levels(torch.autograd.Function):
     "The hidden state of every row. `leaves` are the words' states, or for the LSTM their gates."
@@ -35,8 +80,7 @@ class _Levels(torch.autograd.Function):
             hidden[: layout.n_words] = leaves
         else:
             tree_cells.lstm_leaves(leaf_gates.numpy(), hidden.numpy(), memory.numpy())
-        padded_bias = np.zeros(width, np.float32)
-        padded_bias[: len(bias)] = bias.numpy(force=True)
+        padded_bias = _padded_bias(bias, width)
         buffers = hidden, memory, pairs, gates
         levels = kind, layout.level_starts, layout.children, weight.detach().contiguous().numpy()
         tree_cells.forward(*levels, padded_bias, aligned(2 * size * width), *(each.numpy() for each in buffers))
@@ -65,7 +109,7 @@ class _Levels(torch.autograd.Function):
             tree_cells.lstm_leaves_backward(
                 *(each.numpy() for each in (leaf_gates, memory, d_hidden, d_memory, d_leaves))
             )
-        d_weight = d_gates.T @ pairs if ctx.needs_input_grad[1] else None
+        d_weight = _weight_gradient(d_gates, pairs) if ctx.needs_input_grad[1] else None
         return d_leaves, d_weight, d_gates[:, : ctx.n_biases].sum(0), None, None
 
 # %% ../../nbs/api/tree/fused.ipynb #69353ac9
@@ -83,6 +127,14 @@ def _is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True) -
     return _is_ordinary(layer.bias, n_out) if has_bias else layer.bias is None
 
 
+def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
+    n_words, emb_sz = vectors.shape
+    pays = n_words >= 32 and torch.get_num_threads() == 1
+    if pays and _is_ordinary(vectors, n_words, emb_sz) and _is_plain_linear(layer, emb_sz, n_gates):
+        return _Linear.apply(vectors, layer.weight, layer.bias)
+    return layer(vectors)
+
+
 def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
     "The state of every row of the binary `layout`, or `None` if `cell` has to be called."
     kind = type(cell)
@@ -98,7 +150,7 @@ def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
         return None
     from fastsparana.kernels.tree_cells import LSTM, RNTN, RVNN
 
-    leaves = cell.word_gates(vectors) if is_lstm else cell.leaf(vectors)
+    leaves = _word_gates(cell.word_gates, vectors, 3 * size) if is_lstm else cell.leaf(vectors)
     if not _is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size):
         return None
     if kind is RNTNCell:

@@ -20,9 +20,10 @@ from fastcore.foundation import L
 from torch import nn
 
 from fastsparana.members import module_tree
-from fastsparana.tree.callback import TreeCallback, mean_of_members
+from fastsparana.tree.callback import TreeCallback
 from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 from fastsparana.tree.loader import TreeDL, labelled_trees
+from fastsparana.tree.metrics import mean_of_members
 from fastsparana.tree.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree

@@ -17,7 +17,7 @@ from fastai.data.load import DataLoader, fa_collate
 from fastai.data.transforms import Category, ToTensor
 from fastai.interpret import plot_top_losses
 from fastai.torch_core import to_cpu
-from fastcore.basics import chunked, noop
+from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -108,6 +108,7 @@ class TreeDL(TfmdDL):
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
         self._cache = _Cache()
+        self._encoded: _Encoded | None = None  # while this is set, an item is its index
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers or 0, **kwargs)
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
@@ -125,21 +126,22 @@ class TreeDL(TfmdDL):
 
     def before_iter(self) -> None:
         super().before_iter()
+        self._encoded = None
         if len(self.dataset) and not self._changes_items():
             self._cache.refresh(self.dataset)  # here, so that worker processes inherit it
+            self._encoded = self._cache.encoded
 
     def shuffle_fn(self, idxs: list[int]) -> list[int]:
         return [idxs[i] for i in torch.randperm(len(idxs)).tolist()]
 
+    def do_item(self, index: int | None) -> Any:
+        return super().do_item(index) if self._encoded is None else index or 0
+
+    def do_batch(self, items: Sequence[Any]) -> tuple[Any, ...]:
+        return super().do_batch(items) if self._encoded is None else self._encoded.batch(np.array(items))
+
     def create_batch(self, samples: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
         return _Encoded(self.dataset, list(zip(*samples, strict=True))).batch(np.arange(len(samples)))
-
-    def create_batches(self, samples: Iterable[int]) -> Iterator[tuple[Any, ...]]:
-        encoded = self._cache.encoded
-        if encoded is None or self._changes_items():
-            yield from super().create_batches(samples)
-        else:
-            yield from (encoded.batch(np.array(indices)) for indices in chunked(samples, self.bs, self.drop_last))
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         for batch in super().__iter__():

@@ -52,7 +52,12 @@ class TreeLoss:
     def decodes(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1)
 
-# %% ../../nbs/api/tree/metrics.ipynb #65e0052a
+# %% ../../nbs/api/tree/metrics.ipynb #48476c2e
+def mean_of_members(logits: Tensor) -> Tensor:
+    "Scores whose softmax is the mean probability, if `logits` has an ensemble's axis. Diverged members are left out."
+    return logits.log_softmax(-1).nan_to_num(-torch.inf).logsumexp(1) if logits.ndim == 3 else logits
+
+
 class _Accuracy(Metric):
     "Correct predictions over labelled roots or nodes, counted across all batches."
 
@@ -82,9 +87,12 @@ class _Accuracy(Metric):
         self.correct = self.labelled = 0
 
     def accumulate(self, learn: Any) -> None:
+        scores, target = learn.pred, learn.yb[0]
         # `TreeCallback` leaves the roots in `pred` for fastai's own metrics, and puts the nodes aside.
-        nodes = getattr(vars(learn).get("tree"), "node_results", None) if self.every_node else None
-        counts = self._counts(*(nodes or (learn.pred, learn.yb[0])))
+        if self.every_node and (nodes := getattr(getattr(learn, "tree", None), "node_results", None)):
+            member = vars(learn).get("member")  # set while an ensemble scores its members
+            scores, target = mean_of_members(nodes[0]) if member is None else nodes[0][:, member], nodes[1]
+        counts = self._counts(scores, target)
         correct, labelled = learn.to_detach(counts[None]).sum(0).tolist()
         self.correct += correct
         self.labelled += labelled

@@ -46,15 +46,16 @@ class TreeWords(_TreeTransform):
         self, word_vocab: WordVocab | None, min_freq: int, lower: bool, extra_words: Iterable[str], binarize: bool
     ) -> None:
         super().__init__()
-        self.word_vocab, self.is_given = word_vocab, word_vocab is not None
+        self.word_vocab = word_vocab
         self.min_freq, self.lower, self.extra_words, self.binarize = min_freq, lower, list(extra_words), binarize
 
     def setups(self, trees: Any) -> None:
-        if not self.is_given:
+        if self.word_vocab is None:
             words = filter(None, chain.from_iterable(as_tree(tree).node_words for tree in trees))
             counts = Counter(map(str.lower, words) if self.lower else words)
             common = (word for word, count in counts.most_common() if count >= self.min_freq)
             self.word_vocab = WordVocab(chain(common, self.extra_words), self.lower)
+        self.extra_words = []  # so that an export holds them once
 
 
 class TreeClasses(_TreeTransform):
@@ -64,7 +65,6 @@ class TreeClasses(_TreeTransform):
 
     def __init__(self, vocab: Iterable[object] | None) -> None:
         super().__init__()
-        self.is_given = vocab is not None
         self.vocab = CategoryMap([str(label) for label in ([] if vocab is None else vocab)], sort=False)
 
     @property
@@ -72,7 +72,7 @@ class TreeClasses(_TreeTransform):
         return len(self.vocab)
 
     def setups(self, trees: Any) -> None:
-        if not self.is_given:
+        if not len(self.vocab):
             labels = {label for tree in trees for label in set(as_tree(tree).labels) if label is not None}
             if not labels:
                 raise ValueError(

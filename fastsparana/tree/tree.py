@@ -117,11 +117,17 @@ class Tree:
             is_bracket = isinstance(item, list)
             if is_bracket and not item:
                 raise ValueError(f"The bracket ({item.label()}) holds no word.")
-            leaf = item if not is_bracket else item[0] if len(item) == 1 and not isinstance(item[0], list) else None
+            leaf = (
+                item
+                if not is_bracket
+                else item[0]
+                if len(item) == 1 and not isinstance(item[0], list | tuple)
+                else None
+            )
             # Chunkers give (word, tag) pairs as leaves.
             words.append(_checked_word(leaf and read_word(leaf[0] if isinstance(leaf, tuple) else str(leaf))))
             children.append(range(len(items), len(items) + (len(item) if leaf is None else 0)))
-            items += item if leaf is None else []
+            items.extend(item if leaf is None else ())
             if len(items) > MAX_NODES:
                 raise ValueError(TOO_LARGE)
         tags = [i.label() if isinstance(i, list) else i[1] if isinstance(i, tuple) else None for i in items]

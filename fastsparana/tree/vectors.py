@@ -20,6 +20,11 @@ from fastsparana.tree.batch import WordVocab
 from fastsparana.tree.brackets import LineError, read_word
 from fastsparana.tree.formats import FilePath, naming_file
 
+# %% ../../nbs/api/tree/vectors.ipynb #756dea1b
+def _unescaped(word: str) -> str:
+    "Vectors trained on the treebank's tokens have -LRB- or, if uncased, -lrb- for a bracket."
+    return read_word(word.upper() if len(word) == 5 and word[0] == word[-1] == "-" and word[3] == "b" else word)
+
 # %% ../../nbs/api/tree/vectors.ipynb #e5b0965b
 class WordVectors:
     "Words, and a matrix with a row for each."
@@ -39,7 +44,7 @@ class WordVectors:
 
     def rows_for(self, vocab: WordVocab) -> tuple[Tensor, Tensor]:
         "The numbers in `vocab` of the words that have vectors, and those vectors. The exact spelling comes first."
-        spellings = [read_word(word) for word in self.words]
+        spellings = list(map(_unescaped, self.words))
         rows: dict[str, int] = {}
         for forms in (self.words, spellings, [word.lower() for word in spellings] if vocab.lower else []):
             for row, form in enumerate(forms):
@@ -106,7 +111,7 @@ def read_word_vectors(
         for count, (number, line) in enumerate(chain(first, lines), 1):  # noqa: B007
             try:
                 word, numbers = _word_and_numbers(line, size)
-                if keep is None or word in keep or read_word(word) in keep:
+                if keep is None or word in keep or _unescaped(word) in keep:
                     rows.append(_vector(numbers))
                     words.append(word)
             except ValueError as error:

@@ -1,0 +1,81 @@
+"""Accuracy on the Stanford Sentiment Treebank with `tree_learner`'s defaults, the epoch chosen on the dev set.
+
+python benchmarks/tree_accuracy.py [rnn rntn lstm child_sum pretrained] [--glove FILE]
+
+Without --glove, "pretrained" takes DistilBERT's input embeddings, and needs huggingface_hub, safetensors and tokenizers.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+
+import torch
+from fastai.callback.tracker import SaveModelCallback
+from fastai.torch_core import set_seed
+from harness import data_file, print_table
+
+from fastsparana.tree.data import TreeBlock, TreeDataLoaders
+from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.metrics import node_accuracy, root_accuracy
+from fastsparana.tree.sst import read_sst
+from fastsparana.tree.vectors import WordVectors, read_word_vectors
+
+EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 8}
+
+
+def distilbert_vectors(words):
+    """Each word's vector is the mean of the input embeddings of its pieces."""
+    from huggingface_hub import hf_hub_download
+    from safetensors import safe_open
+    from tokenizers import Tokenizer
+
+    name = "distilbert/distilbert-base-uncased"
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as weights:
+        table = weights.get_tensor("distilbert.embeddings.word_embeddings.weight")
+    pieces = tokenizer.encode_batch(words, add_special_tokens=False)
+    return WordVectors(words, torch.stack([table[each.ids].mean(0) for each in pieces]))
+
+
+def pretrained_vectors(archive, glove):
+    """Vectors for the words of all three splits. They depend on a word's spelling alone, and on no label."""
+    words = {word.lower() for split in read_sst(archive) for tree in split for word in tree.words}
+    return read_word_vectors(glove, keep=words) if glove else distilbert_vectors(sorted(words))
+
+
+def accuracies_on_test_set(dls, name, vectors, seed):
+    set_seed(seed)
+    with tempfile.TemporaryDirectory() as folder:
+        cell = "lstm" if name == "pretrained" else name
+        learn = tree_learner(dls, cell, vectors=vectors, metrics=[root_accuracy, node_accuracy], path=folder)
+        with learn.no_bar(), learn.no_logging():
+            start = time.process_time()
+            learn.fit(EPOCHS[name], cbs=SaveModelCallback("root_accuracy"))
+            seconds = time.process_time() - start
+            _, root, nodes = learn.validate(dl=dls.test)
+    print(f"{name}, {dls.c} classes, seed {seed}: root {root:.4f}, all nodes {nodes:.4f}, {seconds:.0f} s", flush=True)
+    return 100 * root, 100 * nodes
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", default=["rnn", "rntn", "lstm", "pretrained"])
+    parser.add_argument("--glove", help="a GloVe text file")
+    parser.add_argument("--seeds", type=int, default=3)
+    args = parser.parse_args()
+    archive, rows = data_file("trainDevTestTrees_PTB.zip"), []
+    for name in args.models:
+        vectors = pretrained_vectors(archive, args.glove) if name == "pretrained" else None
+        row = [name]
+        for binary in (False, True):
+            block = TreeBlock(extra_words=vectors.words if vectors else ())
+            dls = TreeDataLoaders.from_sst(archive, binary, block=block)
+            runs = [accuracies_on_test_set(dls, name, vectors, seed) for seed in range(args.seeds)]
+            row += [f"{statistics.mean(each):.1f} ± {statistics.pstdev(each):.1f}" for each in zip(*runs, strict=True)]
+        rows.append(row)
+    print_table(["model", "root, 5 classes", "all nodes, 5 classes", "root, binary", "all nodes, binary"], rows)
+
+
+if __name__ == "__main__":
+    main()
