@@ -21,7 +21,7 @@ CLASSES = [f"{digit} {direction}" for digit in range(10) for direction in ("left
 _SPLITS = {"train": slice(0, 1197), "valid": slice(1197, 1497), "test": slice(1497, None)}
 
 # %% ../../nbs/api/demo/clips.ipynb #08bf546b
-def moving_digits(n: int, split: str = "train", frames: int = 16, size: int = 16, noise: float = 0.1) -> TensorDataset:
+def moving_digits(n: int, split: str = "train", frames: int = 32, size: int = 16, noise: float = 0.25) -> TensorDataset:
     "`n` clips of shape `(frames, 1, size, size)` with their labels, the same on every call."
     from sklearn.datasets import load_digits
 

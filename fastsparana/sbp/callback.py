@@ -7,16 +7,15 @@ __all__ = ['SBPCallback', 'sbp_splitter']
 
 # %% ../../nbs/api/sbp/callback.ipynb #de198799
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from fastsparana.members import module_tree
 from fastsparana.sbp.context import Engine
-from fastsparana.sbp.sites import Modules, Ratios, Settings, find_sites, is_spatial, name_of
+from fastsparana.sbp.sites import Modules, Ratios, Settings, find_sites, is_spatial
 from fastsparana.scopes import ScopedCallback, in_lr_find
 
 # %% ../../nbs/api/sbp/callback.ipynb #fae7382d
@@ -48,10 +47,7 @@ class SBPCallback(ScopedCallback):
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
-        model = module_tree(self.learn.model)
-        # Names outlive modules, which pruning may replace.
-        self.sbp_settings = _by_name(model, self.sbp_settings)
-        find_sites(model, self.sbp_settings)
+        find_sites(module_tree(self.learn.model), self.sbp_settings)  # to fail before anything is trained
         try:
             yield
         finally:
@@ -62,21 +58,13 @@ class SBPCallback(ScopedCallback):
         if not self.learn.training:
             yield
             return
-        self._engine = engine = self._engine or Engine(self.sbp_settings)
-        with engine.applied(self.learn.model):
+        self._engine = self._engine or Engine(self.sbp_settings)
+        with self._engine.applied(self.learn.model):
             yield
-        if not in_lr_find(self.learn):
-            self.kept_history.append(engine.kept)
 
-# %% ../../nbs/api/sbp/callback.ipynb #fec898f2
-def _by_name(model: nn.Module, settings: Settings) -> Settings:
-    named = settings.named()
-    if named is None:
-        return settings
-    names = [name_of(model, each) for each in named]
-    if isinstance(settings.keep_ratio, Mapping):
-        return replace(settings, keep_ratio=dict(zip(names, settings.keep_ratio.values(), strict=True)))
-    return replace(settings, modules=names)
+    def after_batch(self) -> None:
+        if self.learn.training and self._engine is not None and not in_lr_find(self.learn):
+            self.kept_history.append(self._engine.kept)
 
 # %% ../../nbs/api/sbp/callback.ipynb #bea4661f
 def sbp_splitter(

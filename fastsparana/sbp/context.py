@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['stochastic_backprop']
 
-# %% ../../nbs/api/sbp/context.ipynb #d180e53a
+# %% ../../nbs/api/sbp/context.ipynb #141ab70b
 import random
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,8 +18,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsparana.members import module_tree, one_by_one
-from fastsparana.overrides import override_forward
+from fastsparana.members import ensemble_of, module_tree, one_by_one
+from fastsparana.overrides import override_attribute, override_forward
 from fastsparana.sbp.blocks import KNOWN_BLOCKS
 from fastsparana.sbp.draws import generator_fingerprint
 from fastsparana.sbp.frames import keep_frames
@@ -104,9 +105,10 @@ class Engine:
                 "nn.DataParallel copies modules in a way that SBP cannot follow. Use one process for each GPU."
             )
         root = module_tree(model)
-        if any(isinstance(getattr(each, "__self__", None), Engine) for each in _wrappers(root)):
+        if any("_under_sbp" in vars(each) for each in root.modules()):
             raise RuntimeError("SBP is on this model already. Use one SBPCallback, with a ratio for each module.")
         self._sites, self._running, self._clock = find_sites(root, self._settings), None, None
+        self._ensemble = ensemble_of(model)
         self._passes.clear()
         with ExitStack() as stack:
             stack.callback(self._close)
@@ -114,10 +116,13 @@ class Engine:
             for site in self._sites:
                 wrapper = self._block if site.kind else self._encoder
                 wrapper = self._time_distributed if is_time_distributed(site.module) else wrapper
-                stack.enter_context(override_forward(site.module, partial(wrapper, site)))
+                stack.enter_context(override_forward(site.module, _eager(partial(wrapper, site))))
+                stack.enter_context(override_attribute(site.module, "_under_sbp", True))
             for name, module in root.named_modules():
                 if is_time_distributed(module) and any(is_inside(site.name, name) for site in self._sites):
-                    stack.enter_context(override_forward(module, partial(self._time_distributed, Site(name, module))))
+                    stack.enter_context(
+                        override_forward(module, _eager(partial(self._time_distributed, Site(name, module))))
+                    )
             stack.enter_context(override_forward(root, self._model))
             yield
 
@@ -127,7 +132,7 @@ class Engine:
 
     def _begin(self, clip: tuple[int, ...] | None) -> ForwardPass:
         self._close()
-        self._passes.appendleft(ForwardPass(self._settings, self._sites, clip))
+        self._passes.appendleft(ForwardPass(self._settings, self._sites, clip, self._ensemble))
         return self._passes[0]
 
     def _model(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -224,11 +229,9 @@ class Engine:
         return output
 
 
-def _wrappers(module: nn.Module) -> Iterator[Forward]:
-    forward = module.forward
-    while isinstance(forward, partial) and forward.args:
-        yield forward.func
-        forward = forward.args[-1]
+def _eager(wrapper: Forward) -> Forward:
+    "Keep `torch.compile` out of `wrapper`, without importing the compiler if nobody else has."
+    return torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper
 
 
 def _trial(module: nn.Module, run: Callable[[], Any], device: torch.device) -> Any:

@@ -8,7 +8,9 @@ __all__ = []
 # %% ../../nbs/api/sbp/frames.ipynb #612a616b
 import random
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,12 +39,19 @@ class FrameCall:
     choice: Choice
     ratio: float
     rescale: bool
+    scope: Callable[[], AbstractContextManager[Any]] = (
+        nullcontext  # entered again if the backward pass repeats the call
+    )
     weighted_above: float | None = None  # the ratio for which a layer above has rescaled the gradient already
 
+    @cached_property
+    def _unweighted(self) -> Pick:
+        return self.layout.pick(self.choice.kept(self.ratio).index, None)
+
     def pick(self) -> Pick:
-        kept = self.choice.kept(self.ratio)
         if not self.rescale:
-            return self.layout.pick(kept.index, None)
+            return self._unweighted
+        kept = self.choice.kept(self.ratio)
         if self.weighted_above is None:
             return self.layout.pick(kept.index, 1 / kept.probability)
         above = self.choice.kept(max(self.weighted_above, self.ratio))
@@ -108,8 +117,10 @@ def _in_chunks(module: nn.Module, encoder: _Encoder, pick: Pick, rows: Tensor) -
     "Outputs with the frames `rows` filled in, or None if that would not be the ordinary forward pass."
     snapshot, python_random, axis = Snapshot(module), random.getstate(), pick.axis
     outputs: list[Tensor] = []
+    n_kept = pick.index.shape[1]
     with without_graph(), snapshot.restored():
-        for chunk in rows.split(pick.index.shape[1]):
+        # Chunks as large as the kept part cost less memory than its graph. Very small ones cost time.
+        for chunk in rows.split(max(n_kept, min(2 * n_kept, 8))):
             inputs = encoder.part(encoder.inputs, replace(pick, index=chunk[None]))
             try:
                 with BlankTape().recording():
@@ -131,14 +142,16 @@ def _split(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool) -
     if len(pick.index) > 1 or pick.axis > 1 or _needs_one_pass(module):
         return None
     rows = torch.arange(pick.n)
-    rows = rows if check or pick.index.numel() == pick.n else rows[~torch.isin(rows, pick.index)]
+    rows, witness = rows[~torch.isin(rows, pick.index)], pick.index[0, -1:]
+    # A kept frame that also runs among the dropped ones shows whether its output depends on its neighbours.
+    rows = torch.cat([rows[:1], witness, rows[1:]]) if check or not len(rows) else rows
     outputs = _in_chunks(module, encoder, pick, rows)
     if outputs is None:
         return None
     kept = encoder(encoder.part(encoder.inputs, pick))
-    if check:
-        _check_all(outputs, kept, pick)
     for whole, part in zip(outputs, kept, strict=True):
+        if check:
+            check_repeated(whole.select(pick.axis, int(witness)), part.select(pick.axis, -1))
         whole.index_copy_(pick.axis, pick.index[0].to(whole.device), part.detach())
     return graft(outputs, kept, call.pick)
 
@@ -189,7 +202,7 @@ def _deferred(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool
         pick = call.pick()
         if not pick.index.numel():
             return []
-        with explained(call.name, _ADVICE), recording.replaying(pick, swaps):
+        with explained(call.name, _ADVICE), call.scope(), recording.replaying(pick, swaps):
             kept = encoder(encoder.part(inputs, pick))
             if expected is not None:
                 _check_all(expected, kept, pick)

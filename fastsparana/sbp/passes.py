@@ -7,12 +7,16 @@ __all__ = []
 
 # %% ../../nbs/api/sbp/passes.ipynb #646e70eb
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
+from fastsparana.members import StackedMembers
+from fastsparana.overrides import override_attribute
 from fastsparana.sbp.draws import Draw, generator_fingerprint
 from fastsparana.sbp.frames import FrameCall, call_behind, share_rescaling
 from fastsparana.sbp.layouts import Layout, infer_layout
@@ -39,8 +43,17 @@ def _checksum(x: Tensor) -> Tensor:
 class ForwardPass:
     "The decisions of one forward pass."
 
-    def __init__(self, settings: Settings, sites: Sequence[Site], clip: tuple[int, ...] | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        sites: Sequence[Site],
+        clip: tuple[int, ...] | None,
+        ensemble: StackedMembers | None = None,
+    ) -> None:
         self.settings, self.clip = settings, clip
+        self.scope: Callable[[], Any] = nullcontext
+        if ensemble is not None:
+            self.scope = partial(override_attribute, ensemble, "running_member", ensemble.running_member)
         self.draw = Draw(Sampler(settings.sampler), [site.ratio for site in sites])
         self.visits: list[_Visit] = []
         self.calls: dict[str, FrameCall | TokenCall] = {}
@@ -80,7 +93,9 @@ class ForwardPass:
 
     def frame_call(self, site: Site, layout: Layout) -> FrameCall:
         choice = self.draw.choice((layout.frames,), layout.clips)
-        self.calls[site.name] = call = FrameCall(repr(site.name), layout, choice, site.ratio, self.settings.rescale)
+        self.calls[site.name] = call = FrameCall(
+            repr(site.name), layout, choice, site.ratio, self.settings.rescale, self.scope
+        )
         return call
 
     def token_call(self, site: Site, x: Tensor) -> TokenCall | None:
@@ -93,7 +108,9 @@ class ForwardPass:
         if (site.is_candidate and self.has_frames) or 0 in shape:
             return None
         choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)
-        call = TokenCall(repr(site.name), choice, site.ratio, self.settings.rescale, axis, class_tokens, units)
+        call = TokenCall(
+            repr(site.name), choice, site.ratio, self.settings.rescale, axis, class_tokens, units, self.scope
+        )
         self.calls[site.name] = call
         return call
 

@@ -13,7 +13,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-# %% ../../nbs/api/sbp/picks.ipynb #66635084
+# %% ../../nbs/api/sbp/picks.ipynb #1260a230
+def plain(x: Tensor) -> Tensor:
+    "`x` without fastai's tensor class, whose results are all views: a custom function's could not be changed in place."
+    return x if type(x) is Tensor else x.as_subclass(Tensor)
+
+
+def typed_like(x: Tensor, model: Tensor) -> Tensor:
+    "`x` with the class and the attributes of `model`."
+    if type(model) in (Tensor, torch.nn.Parameter):
+        return x
+    x = x.as_subclass(type(model))
+    vars(x).update(vars(model))
+    return x
+
+
 class NotSeparableError(RuntimeError):
     "A module computes something else on the kept frames or tokens than it did on all of them."
 

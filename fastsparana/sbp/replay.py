@@ -20,7 +20,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves
 
 from fastsparana.overrides import override_attribute
-from fastsparana.sbp.picks import NotSeparableError, Pick
+from fastsparana.sbp.picks import NotSeparableError, Pick, plain, typed_like
 from fastsparana.sbp.tape import Playback, Tape
 
 # %% ../../nbs/api/sbp/replay.ipynb #5b3e859a
@@ -48,11 +48,11 @@ class Snapshot:
             table.update({name: swaps[id(each)] for name, each in table.items() if id(each) in swaps})
         return copy
 
-    def trainable(self) -> list[Tensor]:
-        "The tensors that need gradients, whether they are parameters or stand in for some."
-        tables = (table for state in self.states.values() for table in (state, state["_parameters"], state["_buffers"]))
-        held = (each for table in tables for each in table.values())
-        return list({id(each): each for each in held if isinstance(each, Tensor) and each.requires_grad}.values())
+    def trainable(self, *tables: str) -> dict[int, Tensor]:
+        "By id, the tensors that need gradients in these tables of the modules, or else among their plain attributes."
+        holders = [state[name] for state in self.states.values() for name in tables] or self.states.values()
+        held = (each for holder in holders for each in holder.values())
+        return {id(each): each for each in held if isinstance(each, Tensor) and each.requires_grad}
 
     @contextmanager
     def restored(self, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
@@ -112,6 +112,8 @@ class Recording:
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         self.snapshot, self.tape, self.device = Snapshot(module), Tape(), device
+        self.attributes = self.snapshot.trainable()
+        self.tape.unused = set(self.attributes)
         self.python_random = random.getstate()
         kind = device.type
         self.autocast = partial(
@@ -205,7 +207,7 @@ class _Graft(torch.autograd.Function):
 
 def graft(outputs: list[Tensor], kept: list[Tensor], pick: Callable[[], Pick]) -> Sequence[Tensor]:
     "`outputs`, whose gradient goes on through `kept`, the same values for the frames of `pick()`."
-    return _Graft.apply(outputs, pick, *kept)
+    return list(map(typed_like, _Graft.apply(list(map(plain, outputs)), pick, *kept), outputs))
 
 
 # Maps the inputs, stand-ins for the module's tensors and the outputs' gradients to the kept outputs and their gradients.
@@ -251,5 +253,7 @@ def _check_reaches_only(outputs: Sequence[Tensor], leaves: list[Tensor]) -> None
 
 def defer(outputs: list[Tensor], inputs: Sequence[Tensor], recording: Recording, rerun: Rerun) -> Sequence[Tensor]:
     "`outputs`, whose gradient goes on through what `rerun` computes in the backward pass. Only `inputs` are stored."
-    held = recording.snapshot.trainable()
-    return _Deferred.apply(outputs, rerun, held, *inputs, *held)
+    # An attribute that the pass did not use may be left from an earlier step, with a graph that has been freed.
+    used = {key: each for key, each in recording.attributes.items() if key not in recording.tape.unused}
+    held = list((recording.snapshot.trainable("_parameters", "_buffers") | used).values())
+    return list(map(typed_like, _Deferred.apply(list(map(plain, outputs)), rerun, held, *inputs, *held), outputs))

@@ -93,7 +93,7 @@ class Sampler:
         answer = self.function(n, k, **{name: known[name] for name in self.needs})
         has_probability = isinstance(answer, tuple) and len(answer) == 2 and torch.as_tensor(answer[0]).ndim > 0
         indices, chances = answer if has_probability else (answer, None)
-        index = torch.atleast_2d(torch.as_tensor(indices, device="cpu"))
+        index = torch.atleast_2d(torch.as_tensor([] if indices is None else indices, device="cpu"))
         if index.numel() == 0 or index.is_floating_point() or index.dtype == torch.bool:
             raise ValueError(f"The sampler must return at least one integer index, and returned {indices}.")
         if index.ndim > 2 or len(index) not in (1, clips):

@@ -7,12 +7,13 @@ __all__ = []
 
 # %% ../../nbs/api/sbp/sites.ipynb #0f5ba03a
 import difflib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from fastsparana.sbp.blocks import block_kind
 from fastsparana.sbp.samplers import Sampler
@@ -53,6 +54,10 @@ class Settings:
         for ratio in ratios or [given]:
             if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
                 raise ValueError(f"keep_ratio is the fraction that keeps its gradient, in (0, 1], not {ratio!r}.")
+        if isinstance(self.modules, Iterator):
+            self.modules = list(self.modules)
+        if self.named() == []:
+            raise ValueError("modules is empty. Leave it out to let SBP find the modules.")
         if isinstance(given, Mapping) and self.modules is not None:
             raise ValueError("A dict of ratios names the modules already, so leave modules= out.")
         for name, least in (("n_frames", 1), ("whole_blocks", 0), ("class_tokens", 0)):
@@ -72,7 +77,11 @@ class Settings:
             return list(self.keep_ratio)
         if self.modules is None:
             return None
-        return [self.modules] if isinstance(self.modules, str | nn.Module) else list(self.modules)
+        return (
+            [self.modules]
+            if isinstance(self.modules, str | nn.Module) or not isinstance(self.modules, Iterable)
+            else list(self.modules)
+        )
 
 
 @dataclass(eq=False)
@@ -120,19 +129,21 @@ def _found(modules: dict[str, nn.Module], whole_blocks: int | None) -> list[str]
     return encoders + blocks[: len(blocks) - (round(len(blocks) / 3) if whole_blocks is None else whole_blocks)]
 
 
-def name_of(model: nn.Module, wanted: Any) -> str:
-    "The first dotted name of a submodule that is given by any of its names or as an object."
+def names_of(model: nn.Module, wanted: Any) -> list[str]:
+    "The first dotted name of a submodule, given by any of its names or as an object, or the names of a slice of them."
     names = dict(model.named_modules(remove_duplicate=False))
     if isinstance(wanted, str) and wanted not in names:
         close = difflib.get_close_matches(wanted, names, cutoff=0.5) or [name for name, _ in model.named_children()]
         raise ValueError(f"The model has no submodule {wanted!r}. It has {', '.join(map(repr, close))}.")
     target = names[wanted] if isinstance(wanted, str) else wanted
     name = next((name for name, module in names.items() if module is target), None)
+    if name is None and isinstance(wanted, nn.Sequential | nn.ModuleList) and len(wanted):  # a slice, as in blocks[:8]
+        return [name for each in wanted for name in names_of(model, each)]
     if name is None:
         raise ValueError(
             f"modules= takes submodules of the model or their names, and this {type(wanted).__name__} is neither."
         )
-    return name
+    return [name]
 
 
 def _expanded(model: nn.Module, name: str) -> list[str]:
@@ -170,7 +181,7 @@ def find_sites(model: nn.Module, settings: Settings) -> list[Site]:
     if named is None:
         groups = [[name] for name in _found(dict(model.named_modules()), settings.whole_blocks)]
     else:
-        groups = [_expanded(model, name_of(model, each)) for each in named]
+        groups = [[part for name in names_of(model, each) for part in _expanded(model, name)] for each in named]
     names = [name for group in groups for name in group]
     if not names:
         raise ValueError(
@@ -192,6 +203,8 @@ def find_sites(model: nn.Module, settings: Settings) -> list[Site]:
         raise ValueError(f"keep_ratio has {len(listed)} ratios for {len(names)} modules: {', '.join(names)}.")
     sites = [Site(name, model.get_submodule(name), float(ratio)) for name, ratio in zip(names, listed, strict=True)]
     for site in sites:
+        if any(isinstance(each, ScriptModule) for each in site.module.modules()):
+            raise TypeError(f"{site.name!r} holds a TorchScript module, inside which SBP cannot see. Use the original.")
         site.kind, site.is_candidate = block_kind(site.module), named is None
     widths = {_width(site.module) for site in sites if site.kind}
     for site in sites:

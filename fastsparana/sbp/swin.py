@@ -82,7 +82,7 @@ def window_attention(attn: Any, x: Tensor) -> Tensor:
 def project(qkv: Any, queries: Tensor, x: Tensor) -> tuple[Tensor, ...]:
     "The queries of `queries` and the keys and values of `x`, from a fused projection's weight."
     width = qkv.weight.shape[0] // 3
-    if not isinstance(qkv, nn.Linear):  # a sparse weight cannot be sliced
+    if type(qkv) is not nn.Linear:  # a sparse weight cannot be sliced
         keys_values = F.linear(x, qkv.weight, qkv.bias)[..., width:]
         return F.linear(queries, qkv.weight, qkv.bias)[..., :width], *keys_values.chunk(2, -1)
     biases = (None,) * 3 if qkv.bias is None else qkv.bias.chunk(3)

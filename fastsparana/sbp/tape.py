@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastsparana.sbp.picks import NotSeparableError, Pick
+from fastsparana.sbp.picks import NotSeparableError, Pick, plain, typed_like
 
 aten = torch.ops.aten
 
@@ -33,8 +33,7 @@ class _KeptBatchNorm(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor
     ) -> Tensor:
         ctx.save_for_backward(x, weight, mean, invstd)
-        # For a tensor subclass the result is a view, which an in-place ReLU could not overwrite.
-        return torch.native_batch_norm(x, weight, bias, mean, invstd**-2, False, 0.0, 0.0)[0].detach()
+        return torch.native_batch_norm(x, weight, bias, mean, invstd**-2, False, 0.0, 0.0)[0]
 
     @staticmethod
     @once_differentiable
@@ -89,6 +88,7 @@ class Tape:
 
     noise: list[tuple[Any, list[Tensor | _Bits]]] = field(default_factory=list)
     statistics: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    unused: set[int] = field(default_factory=set)  # ids of tensors, each removed when the pass uses it
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -104,7 +104,13 @@ class BlankTape(Tape):
     "A tape for finding out that no tape is needed."
 
 
-class _NoiseRecorder(TorchDispatchMode):
+class _EagerMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch imports its compiler on first use, and goes through it at every operator
+
+
+class _NoiseRecorder(_EagerMode):
     def __init__(self, tape: Tape) -> None:
         super().__init__()
         self.tape = tape
@@ -147,6 +153,8 @@ class _StatisticsRecorder(TorchFunctionMode):
         self.tape = tape
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.tape.unused:
+            self.tape.unused.difference_update(map(id, tree_leaves((args, kwargs))))
         if function is torch.batch_norm_stats:
             raise NotImplementedError("SBP cannot share SyncBatchNorm's statistics. Pass sync_bn=False, or freeze it.")
         call = _batch_norm_arguments(function, args, kwargs or {})
@@ -161,7 +169,7 @@ class _StatisticsRecorder(TorchFunctionMode):
             call[name] for name in ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
         )
         output, mean, invstd, *_ = aten._batch_norm_impl_index(x, *ordered, torch.backends.cudnn.enabled)
-        self.tape.statistics.append((mean.as_subclass(Tensor), invstd.as_subclass(Tensor)))
+        self.tape.statistics.append((plain(mean), plain(invstd)))
         return output
 
 # %% ../../nbs/api/sbp/tape.ipynb #46692211
@@ -198,7 +206,7 @@ class Playback:
         return self.tape.statistics[self.statistics_used - 1]
 
 
-class _NoisePlayer(TorchDispatchMode):
+class _NoisePlayer(_EagerMode):
     def __init__(self, playback: Playback) -> None:
         super().__init__()
         self.playback = playback
@@ -225,4 +233,6 @@ class _StatisticsPlayer(TorchFunctionMode):
         call = _batch_norm_arguments(function, args, kwargs or {})
         if call is None:
             return _call_unfused_if_dropping(function, args, kwargs or {})
-        return _KeptBatchNorm.apply(call["input"], call["weight"], call["bias"], *self.playback.next_statistics())
+        x, statistics = call["input"], self.playback.next_statistics()
+        affine = (None if call[name] is None else call[name].to(statistics[0].dtype) for name in ("weight", "bias"))
+        return typed_like(_KeptBatchNorm.apply(plain(x), *affine, *statistics), x)

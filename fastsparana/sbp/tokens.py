@@ -8,6 +8,7 @@ __all__ = ['BlockBranches', 'register_block']
 # %% ../../nbs/api/sbp/tokens.ipynb #3547ee48
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -36,6 +37,7 @@ class TokenCall:
     axis: int  # of the tokens, once a grid of them is flattened
     class_tokens: int  # at the start, and always kept
     units: Tensor  # for each other token, its index among the things that the sampler chooses from
+    scope: Callable[[], AbstractContextManager[Any]]  # entered again when the backward pass repeats a branch
 
     @cached_property
     def pick(self) -> Pick:
@@ -127,7 +129,7 @@ class BlockBranches:
             inputs: Sequence[Tensor], swaps: dict[int, Tensor], grads: Sequence[Tensor]
         ) -> list[tuple[Tensor, Tensor]]:
             call.observe("gradients", grads[0])
-            with explained(call.name, _ADVICE), recording.replaying(call.pick, swaps):
+            with explained(call.name, _ADVICE), call.scope(), recording.replaying(call.pick, swaps):
                 kept = again(*inputs)
                 if expected is not None:
                     check_repeated(call.pick.take_like(expected, kept[..., :4].shape), kept[..., :4])

@@ -6,12 +6,13 @@ from functools import partial
 
 import torch
 from fastai.layers import TimeDistributed
+from fastai.torch_core import set_seed
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map
-from torch.utils.checkpoint import checkpoint
 
 from fastsparana.sbp.context import stochastic_backprop
+from fastsparana.scopes import ScopedCallback
 
 
 def scale_gradient(y, factor):
@@ -127,38 +128,21 @@ def assert_matches_oracle(model, inputs, keep_ratio=0.25, axis=0, steps=1, facto
     return sbp.kept
 
 
-class Checkpointed(nn.Module):
-    def __init__(self, inner, reentrant=False):
-        super().__init__()
-        self.inner, self.reentrant, self.enabled = inner, reentrant, True
+class OracleCallback(ScopedCallback):
+    """Trains with the oracle, on the frames that an `SBPCallback` kept."""
 
-    def forward(self, *args):
-        if not self.enabled:
-            return self.inner(*args)
-        return checkpoint(self.inner, *args, use_reentrant=self.reentrant)
+    def __init__(self, history):
+        self.masks = iter(list(history))
 
-
-def encoder(norm=True, dropout=0.0):
-    first, second = (nn.BatchNorm2d(n) if norm else nn.Identity() for n in (4, 6))
-    for parameter in (*first.parameters(), *second.parameters()):
-        nn.init.uniform_(parameter, 0.5, 1.5)
-    layers = [nn.Conv2d(3, 4, 3), first, nn.ReLU(inplace=True), nn.Dropout(dropout), nn.Conv2d(4, 6, 3), second]
-    return nn.Sequential(*layers, nn.Tanh(), nn.AdaptiveMaxPool2d(1), nn.Flatten())
+    @contextmanager
+    def during_batch(self):
+        with oracle(self.learn.model, next(self.masks) if self.learn.training else {}):
+            yield
 
 
-class Video(nn.Module):
-    """A per-frame encoder, a recurrent layer, and a label on every frame."""
-
-    def __init__(self, frames=None, **options):
-        super().__init__()
-        self.head = TimeDistributed(nn.Linear(5, 3))
-        self.encoder = TimeDistributed(encoder() if frames is None else frames, **options)
-        self.rnn = nn.GRU(6, 5, batch_first=True)
-
-    def forward(self, x):
-        x = torch.stack(x, 1) if isinstance(x, tuple) else x
-        return self.head(self.rnn(self.encoder(x))[0].contiguous())
-
-
-def clips(batch=2, frames=8):
-    return torch.randn(batch, frames, 3, 6, 6, requires_grad=True)
+def trained(learn, cbs, epochs=2):
+    set_seed(1)
+    learn.dls.train.rng.seed(1)
+    with learn.no_bar(), learn.no_logging():
+        learn.fit(epochs, cbs=cbs)
+    return learn.model.state_dict()

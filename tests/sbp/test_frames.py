@@ -12,21 +12,17 @@ from torchvision.ops import StochasticDepth
 
 from fastsparana.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
-from tests.sbp.oracles import Checkpointed, Video, assert_matches_oracle, assert_same, clips, encoder, oracle, step
+from tests.sbp.models import (
+    Apply,
+    Checkpointed,
+    Video,
+    clips,
+    encoder,
+)
+from tests.sbp.oracles import assert_matches_oracle, assert_same, oracle, step
 
 pytestmark = pytest.mark.usefixtures("float64")
 SAMPLERS = ["uniform", "diverse_feature", "diverse_gradient", "checkerboard"]
-
-
-class Apply(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)
@@ -73,7 +69,7 @@ def test_tensor_subclass_is_kept(norm, sampler):
     model, x = Video(encoder(norm, 0.1 * norm)), clips().detach().as_subclass(TensorImage)
     assert_matches_oracle(model, [x], sampler=sampler)
     with stochastic_backprop(model, sampler=sampler):
-        assert type(model.encoder(x)) is TensorImage
+        assert type(model.encoder(x).relu_()) is TensorImage
 
 
 LAYERS = {
@@ -215,9 +211,11 @@ def test_rescale_refuses_a_path_around_a_chained_module():
         return y + self.upper(y)
 
     model = Apply(skip, lower=encoder(), upper=nn.Linear(6, 6))
-    with stochastic_backprop(model, modules=["lower", "upper"], rescale=True):
-        with pytest.raises(ValueError, match="no single weight"):
-            model(clips())
+    with (
+        stochastic_backprop(model, modules=["lower", "upper"], rescale=True),
+        pytest.raises(ValueError, match="no single weight"),
+    ):
+        model(clips())
 
 
 @pytest.mark.parametrize("sampler", ["uniform", "diverse_gradient"])
@@ -320,3 +318,35 @@ def test_backward_after_the_block_and_twice():
             loss = model(x).square().sum()
         first, second = (torch.autograd.grad(loss, x, retain_graph=True)[0] for _ in range(2))
         assert torch.equal(first, second) and torch.equal(first.flatten(2).any(2), sbp.kept["encoder"])
+
+
+def test_the_model_may_be_the_time_distributed_itself():
+    assert list(assert_matches_oracle(TimeDistributed(encoder()), [clips()])) == [""]
+
+
+@pytest.mark.parametrize("part", ["model", "encoder"])
+def test_a_compiled_model(part):
+    model, x = nn.Sequential(TimeDistributed(encoder(dropout=0.2)), nn.Linear(6, 2)), clips()
+    reference = copy.deepcopy(model)
+    (model if part == "model" else model[0].module).compile(backend="eager")
+    for seed in range(3):
+        with stochastic_backprop(model) as sbp:
+            actual = step(model, [x], seed)
+        with oracle(reference, sbp.kept):
+            assert_same(actual, step(reference, [x], seed))
+
+
+@pytest.mark.filterwarnings("ignore:.*jit")
+def test_torchscript_is_refused():
+    with pytest.raises(TypeError, match="TorchScript"), stochastic_backprop(Video(torch.jit.script(nn.Linear(2, 2)))):
+        pass
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_low_precision_and_channels_last(dtype):
+    model = nn.Sequential(TimeDistributed(encoder())).to(dtype, memory_format=torch.channels_last)
+    plain, x = copy.deepcopy(model), clips().to(dtype)
+    with stochastic_backprop(model, 1):
+        found = step(model, [x])["grads"]["0.module.4.weight"]
+    wanted = step(plain, [x])["grads"]["0.module.4.weight"]
+    assert (found - wanted).norm() < 20 * torch.finfo(dtype).eps * wanted.norm()

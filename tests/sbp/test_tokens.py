@@ -1,65 +1,34 @@
 import copy
+from contextlib import nullcontext
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
-from timm.models.vision_transformer import VisionTransformer as TimmViT
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
-from torchvision.models import VisionTransformer, vit_b_16
+from torchvision.models import vit_b_16
 from torchvision.models.swin_transformer import SwinTransformer
 from torchvision.models.video import swin3d_t
-from torchvision.models.video.swin_transformer import SwinTransformer3d
 
 from fastsparana.memory import peak_memory
+from fastsparana.overrides import override_attribute
 from fastsparana.sbp.blocks import block_kind
 from fastsparana.sbp.context import stochastic_backprop
 from fastsparana.sbp.tokens import register_block
-from tests.sbp.oracles import Checkpointed, assert_matches_oracle, assert_same, oracle, step
+from tests.sbp.models import (
+    MODELS,
+    Checkpointed,
+    encoder_stack,
+    image,
+    shaken,
+    swin,
+    timm_vit,
+)
+from tests.sbp.oracles import assert_matches_oracle, assert_same, oracle, step
 
 pytestmark = pytest.mark.usefixtures("float64")
-
-
-def shaken(model):
-    """Zero-initialised heads and biases would hide wrong gradients."""
-    with torch.no_grad():
-        for each in model.parameters():
-            each += 0.05 * torch.randn_like(each)
-    return model
-
-
-def image(*shape):
-    return [torch.randn(*shape, requires_grad=True)]
-
-
-def torchvision_vit(p):
-    return VisionTransformer(16, 4, 3, 2, 8, 16, dropout=p, attention_dropout=p, num_classes=3), image(2, 3, 16, 16)
-
-
-def timm_vit(p, **options):
-    rates = {"proj_drop_rate": p, "attn_drop_rate": p, "drop_path_rate": p}
-    return TimmViT(16, 4, num_classes=3, embed_dim=8, depth=3, num_heads=2, **rates, **options), image(2, 3, 16, 16)
-
-
-def swin(p, attention_dropout=None):
-    rates = {"dropout": p, "attention_dropout": p if attention_dropout is None else attention_dropout}
-    model = SwinTransformer3d([2, 2, 2], 4, [2, 4], [2, 2], [4, 3, 3], stochastic_depth_prob=p, num_classes=3, **rates)
-    return model, image(2, 3, 16, 14, 10)
-
-
-def encoder_stack(p, **options):
-    layer = nn.TransformerEncoderLayer(8, 2, 16, p, **options)
-    return nn.TransformerEncoder(layer, 3, enable_nested_tensor=False), image(12, 12, 8)
-
-
-MODELS = {
-    "torchvision ViT": torchvision_vit,
-    "timm ViT": timm_vit,
-    "swin": swin,
-    "post-norm": encoder_stack,
-    "pre-norm": lambda p: encoder_stack(p, norm_first=True, batch_first=True, activation="gelu"),
-}
 
 
 @pytest.mark.parametrize("sampler", ["uniform", "diverse_feature", "diverse_gradient", "checkerboard"])
@@ -315,3 +284,38 @@ def test_a_wrongly_registered_block_is_refused(attention, message):
     model = kind()
     with stochastic_backprop(model), pytest.raises(RuntimeError, match=message):
         step(model, image(2, 12, 8))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_blocks_whose_forward_is_replaced_by_a_checkpoint(reentrant):
+    model, inputs = encoder_stack(0.2)
+    reference = copy.deepcopy(shaken(model))
+    for layer in model.layers:
+        layer.forward = lambda x, own=layer.forward, **_: checkpoint(own, x, use_reentrant=reentrant)
+    with stochastic_backprop(model) as sbp:
+        actual = step(model, inputs)
+    with oracle(reference, sbp.kept):
+        assert_same(actual, step(reference, inputs))
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_weight_that_a_hook_computes():
+    model, inputs = encoder_stack(0)
+    reference = copy.deepcopy(shaken(model))
+    for each in (model, reference):
+        nn.utils.weight_norm(each.layers[0].linear1)
+        step(each, inputs)
+    with stochastic_backprop(model) as sbp:
+        actual = step(model, inputs)
+    with oracle(reference, sbp.kept):
+        assert_same(actual, step(reference, inputs))
+
+
+def test_a_weight_that_shadows_its_parameter():
+    model, inputs = encoder_stack(0)
+    layer, results = shaken(model).layers[0].linear1, []
+    parameter = layer.weight
+    for context in (lambda: stochastic_backprop(model, 1), nullcontext):
+        with override_attribute(layer, "weight", parameter.tanh()), context():
+            results.append(step(model, inputs))
+    assert_same(*results)
