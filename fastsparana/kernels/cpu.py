@@ -18,14 +18,15 @@ from .vectors import LANES
 
 # A line of sums takes up to 8 registers.
 WIDTHS = tuple(width for width in (16, 32, 64, 128) if width <= 8 * LANES)
-# Sizes in floats: what a block may take of the first and second cache levels, and a tile of scratch memory.
+# Sizes in floats: what a block may take of the first and second cache levels, and tiles of scratch memory.
 _LEVEL_1 = 10 * 1024 if LANES == 16 else 6 * 1024
 _LEVEL_2 = 96 * 1024 if LANES == 16 else 64 * 1024
 _LARGEST_TILE = 2**22
-_PANEL = 32 * 1024
-_PLANES = 2**17
+_ALL_TILES = 2**25
+_PANEL = 32 * 1024  # the sums that are finished before the next ones start
+_PLANES = 2**17  # the planes that one thread works on at a time
 _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loading and storing the line's sums
-_FEW_SAMPLES = 3
+_FEW_SAMPLES = 2
 
 
 class Plan(NamedTuple):
@@ -46,7 +47,7 @@ def _tile_width(samples: int, n_sources: int) -> int:
 
 def _block_size(n_sources: int, source_size: int, weights_per_line: float) -> int:
     """The smallest of the cache-sized blocks in which lines still have runs of weights worth the visit."""
-    for capacity in (_LEVEL_1, _LEVEL_2, 8 * _LEVEL_2):
+    for capacity in (_LEVEL_1, 2 * _LEVEL_1, _LEVEL_2, 8 * _LEVEL_2):
         blocks = _ceil_div(n_sources * source_size, capacity)
         if weights_per_line >= _SHORTEST_RUN * blocks:
             return _ceil_div(n_sources, blocks)
@@ -59,6 +60,11 @@ def _plan(samples: int, n_sources: int, n_lines: int, nnz: int) -> Plan:
     block = _block_size(n_sources, width, nnz / n_lines)
     panels = _ceil_div(n_lines * width, _PANEL)
     return Plan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
+
+
+def _affordable(parts: int, tile: int) -> int:
+    """Each part has a tile of its own, and a huge layer on many threads must not run out of memory."""
+    return min(parts, max(_ALL_TILES // tile, 1))
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -75,13 +81,13 @@ def _check(valid: bool) -> None:
 def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None) -> Tensor:
     (samples, n_columns), n_rows, nnz = x.shape, crow.numel() - 1, values.numel()
     y = x.new_empty(samples, n_rows)
-    operands = (crow.data_ptr(), col.data_ptr(), values.data_ptr(), _address(bias), nnz, n_rows, n_columns)
-    operands += (x.data_ptr(), y.data_ptr(), samples)
+    matrix = (crow.data_ptr(), col.data_ptr(), values.data_ptr(), _address(bias), nnz, n_rows, n_columns)
+    operands = (*matrix, x.data_ptr(), y.data_ptr(), samples)
     if samples <= _FEW_SAMPLES:
         _check(run(products.few_samples_forward, threads_for(16 * nnz * samples), *operands))
         return y
     width, block, panel = _plan(samples, n_columns, n_rows, nnz)
-    parts = threads_for(max(samples, 32) * (nnz + 4 * n_rows))
+    parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), n_columns * width)
     _memory, buffers = scratch(parts * (n_columns + panel) * width, parts * (panel + 16))
     kernels = (products.row_products(width, False).address, tiles.transpose.address)
     _check(run(tiles.linear_forward, parts, *kernels, *operands, width, block, panel, *buffers))
@@ -137,6 +143,7 @@ def linear_backward(
         return [dx, dv, grad.sum(0) if needs[2] else None]
     dx, dv, db = _empty_gradients(x, values, n_rows, needs)
     width, block, panel = _plan(samples, n_rows, n_columns, nnz)
+    parts = _affordable(parts, n_rows * width)
     copies, own = min(parts, _ceil_div(samples, width)), parts * (n_rows + 2 * panel) * width
     regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, (own,))
     kernels = (products.column_products(width, *needs[:2]).address, tiles.transpose.address)

@@ -114,6 +114,9 @@ def regroup(
             if uint64(col[k]) >= uint64(n_columns):
                 return 1
             bounds[(lines[col[k]] if given(lines) else col[k]) + 2] += 1
+        # The scattered writes below would each wait for a cache line.
+        for k in range(crow[low], crow[high], 8):
+            prefetch(offsets, 2 * k)
         running = crow[low]
         for line in range(n_lines + 2):
             running = int32(running + bounds[line])
@@ -153,6 +156,8 @@ def collect(
             for row in range(low, high):
                 bias_grad[row] = dots[nnz + row]
         if given(values_grad):
+            for k in range(crow[low], crow[high], 16):
+                prefetch(dots, k)
             bounds = at(starts, index * (n_lines + 2))
             for k in range(crow[low], crow[high]):
                 line = lines[col[k]] if given(lines) else col[k]

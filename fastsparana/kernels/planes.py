@@ -51,6 +51,7 @@ class Layout(NamedTuple):
         """Copy `images` to the start of the zeroed rows of `planes`."""
         down, across = self
         margins = [n for axis in (across, down) for n in (axis.padding, _padding_after(axis))]
+        images = images.view(*images.shape[:2], down.size, across.size)
         padded = F.pad(images, margins) if any(margins) else images
         self._pixels(planes, len(images)).copy_(self._phases_of(padded))
 

@@ -75,9 +75,9 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Tensor:
-        x, values, *pattern = ctx.saved_tensors
-        from_input = _product(tangents[0], values, *pattern, tangents[4], ctx.window)
-        return from_input + _product(x, tangents[1], *pattern, None, ctx.window)
+        x, values, crow, col = ctx.saved_tensors
+        from_input = _product(tangents[0], values, crow, col, tangents[4], ctx.window)
+        return from_input + _product(x, tangents[1], crow, col, None, ctx.window)
 
 
 class _TransformedProduct(_Product):

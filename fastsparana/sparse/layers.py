@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from fastsparana.sparse.functional import sparse_conv2d, sparse_linear
 from fastsparana.sparse.pattern import check_pattern, index_dtype, pattern_from_positions, random_positions
 from fastsparana.sparse.storage import FORMAT, PATTERN_KEYS, check_checkpoint, resize_parameter
-from fastsparana.sparse.weight import densify, lazy_weight
+from fastsparana.sparse.weight import densify, fan_in, lazy_weight
 
 # %% ../../nbs/api/sparse/layers.ipynb #698a2f0b
 class SparseLayer(nn.Module):
@@ -53,9 +53,7 @@ class SparseLayer(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         "Draw new values as torch does, but for each row's real fan-in, so that outputs have a dense layer's variance."
-        fan_in = self.crow_indices.diff().flatten()
-        bounds = fan_in.clamp(min=1).float().rsqrt().repeat_interleave(fan_in, output_size=self.values.numel())
-        self.values.uniform_(-1, 1).mul_(bounds.view_as(self.values))
+        self.values.uniform_(-1, 1).mul_(fan_in(self.crow_indices, self.values).rsqrt())
         if self.bias is not None:
             self.bias.uniform_(-1, 1).div_(max(self.matrix_shape[1], 1) ** 0.5)
 
@@ -125,7 +123,7 @@ class SparseLayer(nn.Module):
     def _empty_like(cls, module: Any) -> Self:
         raise TypeError("Call from_dense on SparseLinear or SparseConv2d.")
 
-    def _dense_shell(self) -> nn.Module:
+    def _dense_shell(self) -> nn.Linear | nn.Conv2d:
         raise NotImplementedError
 
     def _store(self, values: Tensor, crow: Tensor, col: Tensor) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastsparana.sparse.functional import sparse_linear
@@ -23,6 +23,12 @@ def densify(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -
     "The dense tensor of `shape`, differentiable in `values`."
     positions = flat_positions(crow, col, math.prod(shape[1:]))
     return values.new_zeros(math.prod(shape)).scatter(0, positions, values).view(shape)
+
+
+def fan_in(crow: Tensor, values: Tensor) -> Tensor:
+    "For each of `values`, the number of weights in its row."
+    counts = crow.diff().flatten()
+    return counts.float().repeat_interleave(counts, output_size=values.numel()).view_as(values)
 
 # %% ../../nbs/api/sparse/weight.ipynb #ce16a3b8
 _METADATA = {
@@ -39,6 +45,7 @@ _METADATA = {
     "__len__",
 }
 _MUTATORS = {"__set__", "__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
+_INITIALISERS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
 
 
 class _LazyWeight(Tensor):
@@ -63,6 +70,8 @@ class _LazyWeight(Tensor):
         if name in _METADATA:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
+        if func in _INITIALISERS and (initialised := _initialise(func, *args, **kwargs)) is not None:
+            return initialised
         _refuse_changes(name, args, kwargs)
         if name in ("data", "detach"):
             values, crow, col = args[0].parts
@@ -76,7 +85,7 @@ class _LazyWeight(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, cls._dense, (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -86,12 +95,31 @@ def _is_sparse_product(x: Tensor, weight: Tensor) -> bool:
     return plain_input and isinstance(weight, _LazyWeight) and weight.shape[1:] == x.shape[-1:]
 
 
+@torch.no_grad()
+def _initialise(func: Callable[..., Any], tensor: _LazyWeight, *args: Any, **kwargs: Any) -> Tensor | None:
+    "Fill the values as `func` would the dense weight. A draw that is not centred on zero cannot be scaled: None."
+    (values, crow, _), shape = tensor.parts, tensor.dense_shape
+    if func is nn.init.kaiming_uniform_:
+        fan = nn.init._calculate_correct_fan(tensor, kwargs["mode"])
+        bound = nn.init.calculate_gain(kwargs["nonlinearity"], kwargs["a"]) * math.sqrt(3 / max(fan, 1))
+        func, args, kwargs = Tensor.uniform_, (-bound, bound), {"generator": kwargs["generator"]}
+    numbers = [*args, *(value for key, value in kwargs.items() if key != "generator")]
+    if func.__name__ == "normal_":
+        centred = not (args[0] if args else kwargs.get("mean"))
+    else:
+        centred = len(numbers) == 2 and sum(numbers) == 0
+    if not centred:
+        return None
+    func(values, *args, **kwargs).mul_((math.prod(shape[1:]) / fan_in(crow, values)).sqrt())
+    return tensor
+
+
 def _refuse_changes(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     in_place = name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))
     targets = [kwargs.get("out"), (args[0] if args else kwargs.get("tensor")) if in_place else None]
     if any(isinstance(target, _LazyWeight) for target in tree_leaves(targets)):
         raise RuntimeError(
-            "A sparse layer's `weight` is a read-only dense copy. Change, initialise or freeze `layer.values` instead, "
+            "A sparse layer's `weight` is a read-only dense copy. Change or freeze `layer.values` instead, "
             "or do it before the layer is made sparse."
         )
 

@@ -107,6 +107,8 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
             return int(open("/proc/self/status").read().split(field)[1].split()[0])
 
         before = kilobytes("VmRSS:")
+        import fastsparana.kernels.cpu
+        fastsparana.kernels.cpu.threads_for = lambda work: 64  # scratch memory as on a large machine
         layer, x = SparseLinear(200_000, 200_000, 1 - 1e-4), torch.randn(64, 200_000)
         optimizer, losses = torch.optim.Adam(layer.parameters(), lr=0.01), []
         for _ in range(2):

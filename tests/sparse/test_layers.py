@@ -3,7 +3,7 @@
 import pytest
 import scipy.sparse
 import torch
-from fastai.torch_core import TensorImage
+from fastai.torch_core import TensorImage, apply_init
 from torch import nn
 
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
@@ -117,6 +117,22 @@ def test_outputs_start_with_the_variance_of_a_dense_layer(sparsity):
     assert 0.95 < ratio < 1.05
 
 
+@pytest.mark.parametrize(
+    "initialise",
+    [
+        nn.init.kaiming_normal_,
+        nn.init.kaiming_uniform_,
+        nn.init.xavier_uniform_,
+        nn.init.normal_,
+        lambda w: w.data.normal_(),
+    ],
+)
+def test_fastai_initialisers_give_the_variance_of_a_dense_layer(initialise):
+    layers, x = nn.ModuleList([SparseLinear(1000, 500, 0.95), nn.Linear(1000, 500)]), torch.randn(64, 1000)
+    apply_init(layers, initialise)
+    assert 0.95 < layers[0](x).std() / layers[1](x).std() < 1.05
+
+
 def test_a_deep_sparse_net_trains():
     blocks = [module for _ in range(6) for module in (SparseLinear(128, 128, 0.9), nn.ReLU())]
     model, x = nn.Sequential(*blocks, nn.Linear(128, 2)), torch.randn(128, 128)
@@ -172,7 +188,8 @@ def test_rows_multiply_to_the_output(case):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_modules_that_read_the_weight_run_the_sparse_kernels(training, monkeypatch):
+@pytest.mark.parametrize("kind", [torch.as_tensor, TensorImage])
+def test_modules_that_read_the_weight_run_the_sparse_kernels(training, kind, monkeypatch):
     dense, sparse = (nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).train(training) for _ in range(2))
     sparse.load_state_dict(dense.state_dict())
     for name in ("linear1", "linear2", "self_attn.out_proj"):
@@ -182,14 +199,21 @@ def test_modules_that_read_the_weight_run_the_sparse_kernels(training, monkeypat
     monkeypatch.setattr("fastsparana.sparse.weight.densify", None)
     x = torch.randn(3, 5, 16)
     with torch.set_grad_enabled(training):
-        assert_near(sparse(x), dense(x))
+        y = sparse(kind(x))
+        assert type(y) is type(kind(x))
+        assert_near(y.as_subclass(torch.Tensor), dense(x))
 
 
 def test_the_weight_is_differentiable_and_read_only(case):
     layer, _ = case
     layer.weight.square().sum().backward()
     assert_near(layer.values.grad, 2 * layer.values)
-    for change in (nn.init.zeros_, nn.init.kaiming_normal_, lambda weight: weight.data.mul_(2)):
+    for change in (
+        nn.init.zeros_,
+        nn.init.uniform_,
+        lambda weight: weight.normal_(1),
+        lambda weight: weight.data.mul_(2),
+    ):
         with pytest.raises(RuntimeError, match="read-only"):
             change(layer.weight)
 

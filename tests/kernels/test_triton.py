@@ -1,0 +1,101 @@
+"""What can be known of the CUDA kernels with no GPU: their results under the interpreter, and their compiled code."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+ROOT = Path(__file__).parents[2]
+
+
+def test_kernels_match_the_oracle_under_the_interpreter():
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--noconftest",
+        "-p",
+        "no:cacheprovider",
+        "tests/kernels/test_cuda.py",
+    ]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert " passed" in done.stdout
+
+
+class Compiler:
+    """Stands in for a kernel, and compiles it for each launch, specialised on its arguments as Triton would."""
+
+    def __init__(self, kernel, capability, results):
+        self.kernel, self.capability, self.results = kernel, capability, results
+
+    def __getitem__(self, grid):
+        return self.compile
+
+    def compile(self, *args, num_warps=4, **constants):
+        from triton.backends.compiler import GPUTarget
+        from triton.compiler import ASTSource
+        from triton.runtime.jit import mangle_type
+
+        signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
+        for parameter, value in zip(self.kernel.params, args, strict=False):
+            is_tensor, specialised = torch.is_tensor(value), not parameter.do_not_specialize
+            if value is None or parameter.is_constexpr or (specialised and not is_tensor and value == 1):
+                constants[parameter.name] = value
+                continue
+            signature[parameter.name] = mangle_type(value)
+            if is_tensor or (specialised and value % 16 == 0):
+                aligned[parameter.num,] = [["tt.divisibility", 16]]
+        source, target = ASTSource(self.kernel, signature, constants, aligned), GPUTarget("cuda", self.capability, 32)
+        self.results.append(triton.compile(source, target=target, options={"num_warps": num_warps}))
+
+
+@pytest.fixture(params=[80, 90])
+def compiled(request, monkeypatch):
+    """The kernels that the backend launches, compiled for sm_80 or sm_90. Meta tensors drive it."""
+    from fastsparana.kernels import cuda_kernels
+
+    results = []
+    for name in ("multiply", "locate", "regroup"):
+        monkeypatch.setattr(cuda_kernels, name, Compiler(getattr(cuda_kernels, name), request.param, results))
+    yield results
+    assert all(kernel.asm["cubin"] and f".target sm_{request.param}" in kernel.asm["ptx"] for kernel in results)
+
+
+def meta_matrix(n_rows, nnz):
+    pattern = (torch.empty(size, dtype=torch.int32, device="meta") for size in (n_rows + 1, nnz))
+    return torch.empty(nnz, device="meta"), *pattern
+
+
+def inner_loop(kernel):
+    """The last loop of the kernel's intermediate code, which is the one over the weights."""
+    code = kernel.asm["ttgir"]
+    return code[code.rindex("scf.for") :].split("scf.yield")[0]
+
+
+def test_the_linear_kernels_compile_to_wide_loads_and_a_loop_that_stays_in_registers(compiled):
+    from fastsparana.kernels import cuda
+
+    x, matrix = torch.empty(256, 4096, device="meta"), meta_matrix(4096, 1_677_722)
+    cuda.linear(x, *matrix, x[0])
+    cuda.linear_backward(x, x, *matrix, (True, True, True))
+    assert [kernel.name for kernel in compiled] == ["multiply"] * 2 + ["locate", "regroup"] + ["multiply"] * 2
+    for kernel in compiled[:2] + compiled[4:]:
+        assert len(re.findall(r"ld\.global\.v4\.b32", kernel.asm["ptx"])) >= 8
+        assert "tt.load" in inner_loop(kernel)
+        assert "convert_layout" not in inner_loop(kernel)
+
+
+def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
+    from fastsparana.kernels import cuda
+
+    x, window = torch.empty(256, 256, 224, 224, dtype=torch.bfloat16, device="meta"), (3, 3, 2, 2, 1, 1, 1, 1)
+    y = cuda.conv2d(x, *meta_matrix(1024, 100_000), None, window)
+    cuda.conv2d_backward(y.to(x.dtype), x, *meta_matrix(1024, 100_000), window, (True, True, False))
+    assert len(compiled) == 7
