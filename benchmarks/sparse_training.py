@@ -43,13 +43,14 @@ class Recipe:
     bs: int = 128
     smoothing: float = 0.0
     input_dropout: float = 0.0
+    every: int = 100  # steps between RigL's rounds
 
 
 RECIPES = {
     "dense": Recipe("dense"),
     "prune98": Recipe("prune", 0.98),
-    "rigl90": Recipe("rigl", 0.9),
-    "rigl98": Recipe("rigl", 0.98),
+    "rigl90": Recipe("rigl", 0.9, smoothing=0.1),
+    "rigl98": Recipe("rigl", 0.98, lr=0.02),
     "set90": Recipe("set", 0.9),
 }
 LONG_RECIPES = {"record": Recipe("rigl", 1 - 6650 / 266_200, epochs=100)}
@@ -73,7 +74,7 @@ class Batches:
 def mnist(split):
     with np.load(data_file("mnist.npz")) as arrays:
         images, labels = arrays[f"x_{split}"], arrays[f"y_{split}"]
-    return torch.from_numpy(images).flatten(1) / 255, torch.from_numpy(labels).long()
+    return (torch.from_numpy(images).flatten(1) / 255 - 0.1307) / 0.3081, torch.from_numpy(labels).long()
 
 
 def mlp(*widths):
@@ -87,10 +88,14 @@ def make_learner(recipe, x, y, widths=(784, 300, 100, 10)):
         model.insert(0, nn.Dropout(recipe.input_dropout))
     if recipe.method in ("static", "rigl", "set"):
         sparsify(model, recipe.sparsity)
-    callbacks = {"prune": partial(PruneCallback, recipe.sparsity), "rigl": RigLCallback, "set": SETCallback}
+    callbacks = {
+        "prune": PruneCallback(recipe.sparsity),
+        "rigl": RigLCallback(every=recipe.every),
+        "set": SETCallback(),
+    }
     dls = DataLoaders(Batches(x, y, recipe.bs, True), Batches(x[:0], y[:0], recipe.bs, False), device="cpu")
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing)
-    learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=callbacks.get(recipe.method, list)())
+    learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=callbacks.get(recipe.method))
     return learn.remove_cbs([each for each in learn.cbs if each.order >= Recorder.order])
 
 
@@ -182,5 +187,7 @@ if __name__ == "__main__":
     parser.add_argument("words", nargs="*")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
+    # Moments of unused weights decay into denormal numbers, which would slow the dense baseline most.
+    torch.set_flush_denormal(True)
     print(hardware(), flush=True)
     commands[arguments.command](arguments.words)

@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from fastsparana.members import ensemble_of, module_tree
 from fastsparana.sparse.layers import SparseLayer
 from fastsparana.sparse.masks import mask_of, weight_name
-from fastsparana.sparse.pattern import flat_positions
 
 Layers = str | nn.Module | Iterable[str | nn.Module] | None
 Transform = Callable[[Tensor], Tensor]
@@ -89,8 +88,10 @@ class LayerWeights:
 
     def positions_in(self, crow: Tensor, col: Tensor) -> Tensor:
         "The positions of any pattern of this layer's shape."
-        patterns = zip(self.entries(crow), self.entries(col), strict=True)
-        return torch.stack([flat_positions(*pattern, self.matrix_shape[1]) for pattern in patterns])
+        n_rows, n_columns = self.matrix_shape
+        starts = (torch.arange(n_rows, device=crow.device) * n_columns).repeat(self.n_members)
+        starts = starts.repeat_interleave(self.entries(crow).diff().flatten(), output_size=col.numel())
+        return self.entries(starts) + self.entries(col)
 
     def fan_in(self) -> Tensor:
         "How many weights each neuron of each member has kept."

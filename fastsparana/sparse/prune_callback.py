@@ -22,7 +22,7 @@ from fastsparana.optimizer_state import saved_state
 from fastsparana.scopes import ScopedCallback, in_lr_find
 from fastsparana.sparse.budgets import Ranking, Sparsity, check_count, check_fraction, check_sparsity, layer_sparsities
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
-from fastsparana.sparse.masks import mask_for
+from fastsparana.sparse.masks import mask_for, mask_of
 from fastsparana.sparse.pruning import prune_layers, rewind, snapshot, survivors, warn_of_too_few
 from fastsparana.sparse.scores import ByLayer, Score, score_entries, score_needs
 from fastsparana.sparse.surgery import keep_only
@@ -65,6 +65,8 @@ class PruneCallback(ScopedCallback):
     "Prune the trainable linear and convolutional layers to `sparsity` over the course of a fit."
 
     order = -8  # its scopes enclose the other plug-ins', so it prunes when their patches are gone
+    _stateattrs = ("score_dl",)  # an exported Learner holds no data
+    score_dl: Iterable[Any] | None = None
     _fit: _Fit | None = None
 
     def __init__(
@@ -104,10 +106,10 @@ class PruneCallback(ScopedCallback):
             yield
             return
         fit = _Fit(targets, saved_state(self.learn.opt, self._state_name()))
-        if is_resuming(self.learn):
-            self._restore_masks(fit)
-        else:
-            fit.state.clear()
+        self._restore_masks(fit)
+        if not is_resuming(self.learn):
+            for key in fit.state.keys() - {"masks"}:
+                del fit.state[key]
         self._fit = fit
         try:
             yield
@@ -184,11 +186,14 @@ class PruneCallback(ScopedCallback):
             fit.final_count = fit.count()
 
     def _restore_masks(self, fit: _Fit) -> None:
+        "Give a mask to the layers of a plain model into which a pruned checkpoint was loaded."
         for layer in fit.targets:
             saved = fit.state.get("masks", {}).get(layer.name)
             kept = mask_for(layer.entries(), saved)
-            # With no saved mask, zeros are pruned weights unless the layer is sparse or was initialised to zero.
-            if saved is not None or (not layer.is_sparse and kept.any() and not kept.all()):
+            # With no saved mask, a resumed run's zeros are pruned weights, unless the layer was initialised to zero.
+            inferred = is_resuming(self.learn) and not layer.is_sparse and kept.any()
+            was_saved = saved is not None and saved.shape == kept.shape
+            if mask_of(layer.module) is None and (was_saved or inferred) and not kept.all():
                 keep_only(layer, kept, [self.learn.opt])
 
     def _warn_if_unfinished(self, fit: _Fit) -> None:

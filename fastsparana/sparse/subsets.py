@@ -17,71 +17,12 @@ from fastsparana.members import ensemble_of, module_tree
 from fastsparana.optimizer_state import optimized_parameters, saved_state
 from fastsparana.scopes import ScopedCallback, in_lr_find
 from fastsparana.sparse.budgets import Ranking, Sparsity, check_choice, is_number, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, all_layers, find_layers, modules_named
+from fastsparana.sparse.holding import Coordinates, Holder, Subset, union
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, modules_named
 from fastsparana.sparse.prune_callback import is_resuming
 from fastsparana.sparse.scores import Score, score_entries, score_needs
 
-# By the name of the dense parameter, the chosen indices into it, flattened. They outlast a change of storage.
-Subset = dict[str, Tensor]
-
-# %% ../../nbs/api/sparse/subsets.ipynb #58dc49bc
-class _Coordinates:
-    "Translates between masks of a model's parameters, as they are stored now, and a `Subset`."
-
-    def __init__(self, model: nn.Module) -> None:
-        self.parameters = dict(module_tree(model).named_parameters())
-        self.sparse = {layer.key: layer for layer in all_layers(model) if layer.is_sparse}
-        self.members = () if (ensemble := ensemble_of(model)) is None else (ensemble.world_size,)
-        self.layers = {layer.name: layer for layer in all_layers(model)}
-
-    def dense_name(self, name: str) -> str:
-        return name.removesuffix("values") + "weight" if name in self.sparse else name
-
-    def indices(self, name: str) -> Tensor:
-        layer = self.sparse[name]
-        offsets = torch.arange(layer.n_members, device=layer.parameter.device)[:, None] * layer.size
-        return (layer.positions() + offsets).view_as(layer.parameter)
-
-    def subset(self, masks: Mapping[str, Tensor]) -> Subset:
-        return {
-            self.dense_name(name): (self.indices(name)[mask] if name in self.sparse else mask.flatten().nonzero()[:, 0])
-            for name, mask in masks.items()
-        }
-
-    def mask(self, subset: Subset, name: str) -> Tensor:
-        parameter = self.parameters[name]
-        chosen = subset.get(self.dense_name(name), torch.empty(0, dtype=torch.int64)).to(parameter.device)
-        if name in self.sparse:
-            return torch.isin(self.indices(name), chosen)
-        return parameter.new_zeros(parameter.numel(), dtype=torch.bool).index_fill_(0, chosen, True).view_as(parameter)
-
-    def masks(self, subset: Subset) -> dict[str, Tensor]:
-        return {name: self.mask(subset, name) for name in self.parameters if self.dense_name(name) in subset}
-
-    def parse(self, masks: Mapping[str, Any]) -> Subset:
-        "The subset of a user's masks, which go by the name of a parameter or a layer."
-        names = {self.dense_name(name): name for name in self.parameters} | {name: name for name in self.parameters}
-        names |= {name: layer.key for name, layer in self.layers.items() if layer.key in self.parameters}
-        subset: Subset = {}
-        for given, mask in masks.items():
-            if given not in names:
-                raise ValueError(f"There is a mask for '{given}', and the parameters are {list(self.parameters)}.")
-            name = names[given]
-            parameter = self.parameters[name]
-            mask = torch.as_tensor(mask, device=parameter.device)
-            if not ((mask == 0) | (mask == 1)).all():
-                raise ValueError(f"The mask for '{given}' has values other than 0 and 1.")
-            shape = parameter.shape[len(self.members) :]
-            dense_shape = self.sparse[name].dense_shape if name in self.sparse else shape
-            if mask.shape in (shape, parameter.shape):
-                subset |= self.subset({name: mask.bool().expand_as(parameter)})
-            elif mask.shape in (dense_shape, (*self.members, *dense_shape)):
-                subset[self.dense_name(name)] = mask.expand(*self.members, *dense_shape).flatten().nonzero()[:, 0]
-            else:
-                raise ValueError(f"The mask for '{given}' has shape {tuple(mask.shape)}, not {tuple(shape)}.")
-        return subset
-
-
+# %% ../../nbs/api/sparse/subsets.ipynb #c014fef6
 def _held_share(share: Any) -> Any:
     "The sparsity, in the same form, of a mask that keeps `share`."
     if isinstance(share, Mapping):
@@ -92,62 +33,14 @@ def _held_share(share: Any) -> Any:
         raise ValueError(f"share is the fraction of weights to train and must be in (0, 1], not {share!r}.")
     return 1 - share
 
-
-def _union(first: Subset, second: Subset) -> Subset:
-    shared = {name: torch.cat([first[name].cpu(), second[name].cpu()]).unique() for name in first.keys() & second}
-    return first | second | shared
-
-# %% ../../nbs/api/sparse/subsets.ipynb #21dfd5b6
-class _Holder:
-    "Holds the parameters of a model still, outside a subset."
-
-    def __init__(self, model: nn.Module, subset: Subset) -> None:
-        self.coordinates = _Coordinates(model)
-        self._masks = self.coordinates.masks(subset)
-        self._patterns = {name: self._pattern(name) for name in self._masks if name in self.coordinates.sparse}
-
-    def _pattern(self, name: str) -> tuple[Tensor, int, Tensor]:
-        columns = self.coordinates.sparse[name].module.col_indices
-        return columns, columns._version, self.coordinates.indices(name)[~self._masks[name]]
-
-    def masks(self) -> dict[str, Tensor]:
-        "What may change. Weights that a sparse layer has grown since the last call join the subset."
-        for name, (columns, version, held) in self._patterns.items():
-            if self.coordinates.sparse[name].module.col_indices is not columns or columns._version != version:
-                self._masks[name] = ~torch.isin(self.coordinates.indices(name), held)
-                self._patterns[name] = self._pattern(name)
-        return self._masks
-
-    def mask_gradients(self) -> None:
-        masks = self.masks()
-        for name, parameter in self.coordinates.parameters.items():
-            if name not in masks:
-                parameter.grad = None
-            elif parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad * masks[name]
-            elif parameter.grad is not None:
-                parameter.grad.masked_fill_(~masks[name], 0)
-
-    @contextmanager
-    def holding(self, everything: bool) -> Iterator[None]:
-        "Undo each change outside the subset: to `everything`, or only to the parameters that have a gradient."
-        parameters, masks = self.coordinates.parameters, self.masks()
-        before = {
-            name: each.detach().clone() for name, each in parameters.items() if everything or each.grad is not None
-        }
-        try:
-            yield
-        finally:
-            for name, old in before.items():
-                new = parameters[name].detach()
-                new.copy_(new.where(masks[name], old) if name in masks else old)
-
 # %% ../../nbs/api/sparse/subsets.ipynb #09ba183c
 class TrainSubsetCallback(ScopedCallback):
     "Train only a `share` of the weights of the linear and convolutional layers, or those of a `mask`."
 
     order = 100  # its scopes are the innermost, so other callbacks see the weights once they are restored
-    _holder: _Holder | None = None
+    _stateattrs = ("score_dl",)  # an exported Learner holds no data
+    score_dl: Iterable[Any] | None = None
+    _holder: Holder | None = None
 
     def __init__(
         self,
@@ -181,7 +74,7 @@ class TrainSubsetCallback(ScopedCallback):
         "Have the next fit choose a new subset, among the weights that no earlier task has trained."
         if self.given is not None:
             raise ValueError("next_task chooses by score, and this callback was given its mask. Make a new callback.")
-        self._used, self._subset = _union(self._used, self._subset or {}), None
+        self._used, self._subset = union(self._used, self._subset or {}), None
 
     @contextmanager
     def during_fit(self) -> Iterator[None]:
@@ -191,7 +84,7 @@ class TrainSubsetCallback(ScopedCallback):
         if is_resuming(learn):
             self._resume()
         subset = self._choose() if self._subset is None else self._subset
-        self._holder = _Holder(learn.model, subset)
+        self._holder = Holder(learn.model, subset)
         try:
             self._remember()
             yield
@@ -259,10 +152,10 @@ class TrainSubsetCallback(ScopedCallback):
         return layer.entries(masks[layer.key]) if layer.key in masks else torch.zeros_like(layer.kept())
 
     def _choose(self) -> Subset:
-        coordinates = _Coordinates(self.learn.model)
+        coordinates = Coordinates(self.learn.model)
         excluded = coordinates.parse(self.exclude or {})
         if self.given is None:
-            masks = self._ranked(coordinates, _union(self._used, excluded))
+            masks = self._ranked(coordinates, union(self._used, excluded))
         else:
             masks = coordinates.masks(coordinates.parse(self.given))
         masks |= {name: torch.ones_like(coordinates.parameters[name], dtype=torch.bool) for name in self._in_full()}
@@ -279,7 +172,7 @@ class TrainSubsetCallback(ScopedCallback):
         inside = {parameter for module in modules for parameter in module.parameters()}
         return [name for name, parameter in parameters.items() if name in roots or parameter in inside]
 
-    def _ranked(self, coordinates: _Coordinates, taken: Subset) -> dict[str, Tensor]:
+    def _ranked(self, coordinates: Coordinates, taken: Subset) -> dict[str, Tensor]:
         in_full, names = set(self._in_full()), {each: name for name, each in coordinates.parameters.items()}
         layers = find_layers(self.learn.model, self.chosen_layers, "choose a subset from")
         held = layer_sparsities(layers, self.held_share, self.ranking.distribution)

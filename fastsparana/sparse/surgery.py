@@ -9,6 +9,7 @@ __all__ = []
 import gc
 import sys
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,7 +33,8 @@ def optimizers_of(model: nn.Module) -> list[Any]:
     kinds = _subclasses(torch.optim.Optimizer)
     if "fastai.optimizer" in sys.modules:
         kinds |= _subclasses(sys.modules["fastai.optimizer"]._BaseOptimizer)
-    live = [each for each in gc.get_objects() if type(each) in kinds]
+    objects = gc.get_objects()
+    live = list(compress(objects, map(kinds.__contains__, map(type, objects))))
     wrapped = {id(vars(each).get("opt")) for each in live}
     outermost = [_with_param_lists(each) for each in live if id(each) not in wrapped]
     parameters = set(model.parameters())

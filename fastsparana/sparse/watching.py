@@ -109,12 +109,14 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def _on_device(item: Any, device: torch.device) -> Any:
     if isinstance(item, Tensor):
-        return item.as_subclass(Tensor).to(device)
+        # As in a Learner: fastai's subclasses refuse to meet in a loss. Others, such as an ensemble's, carry meaning.
+        is_fastai = any(kind.__module__.startswith("fastai.") for kind in type(item).__mro__)
+        return (item.as_subclass(Tensor) if is_fastai else item).to(device)
     if isinstance(item, Mapping):
         return {key: _on_device(each, device) for key, each in item.items()}
     if type(item) in (tuple, list):
         return type(item)(_on_device(each, device) for each in item)
-    return item
+    return item.to(device) if hasattr(item, "to") else item
 
 
 def count_items(inputs: Any) -> int:

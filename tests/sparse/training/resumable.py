@@ -2,6 +2,7 @@
 
 import torch
 
+from fastsparana.ensemble.trajectory import EMACallback, SWACallback
 from fastsparana.sparse.convert import sparsify
 from fastsparana.sparse.prune_callback import PruneCallback
 from fastsparana.sparse.rewiring import RigLCallback, SETCallback
@@ -22,6 +23,8 @@ RUNS = {
     "rewind": lambda: (learner(convnet()), [PruneCallback(0.7, rewind=0.1)]),
     "rigl": lambda: (learner(sparse_mlp()), [RigLCallback(every=3)]),
     "rigl_ensemble": lambda: (ensemble(sparse_mlp), [RigLCallback(every=3)]),
+    "rigl_ema": lambda: (learner(sparse_mlp()), [RigLCallback(every=3), EMACallback(0.9)]),
+    "prune_swa": lambda: (learner(mlp()), [PruneCallback(0.8), SWACallback(0.25)]),
     "set": lambda: (learner(sparse_mlp()), [SETCallback()]),
     "subset": lambda: (learner(mlp()), [TrainSubsetCallback(0.2, pick="bottom")]),
     "subset_rigl": lambda: (learner(sparse_mlp()), [TrainSubsetCallback(0.5, pick="random"), RigLCallback(every=3)]),

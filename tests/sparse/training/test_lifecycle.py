@@ -1,4 +1,5 @@
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -82,6 +83,11 @@ def test_an_exported_learner_predicts_and_keeps_its_masks(name):
     assert nonzeros(model)[1:] == nonzeros(learn.model)[1:]
 
 
+@pytest.mark.parametrize("kind", [PruneCallback, TrainSubsetCallback])
+def test_a_pickled_callback_holds_no_data(kind):
+    assert len(pickle.dumps(kind(score="abs_contribution", dl=[data(1000)]))) < 2000
+
+
 class SaveHalfway(Callback):
     def __init__(self, file):
         self.file = file
@@ -113,6 +119,15 @@ def test_resuming_without_the_optimizer():
     fresh.fit(4, cbs=PruneCallback(0.8), start_epoch=2)
     assert not fresh.model[2].weight[pruned].any()
     assert sum(nonzeros(fresh.model)) == 122
+
+
+def test_a_new_fit_after_loading_keeps_the_saved_masks():
+    learn = learner(mlp())
+    learn.fit(1, cbs=PruneCallback(0.75, scope="layer"))
+    learn.save("pruned")
+    fresh = learner(mlp()).load("pruned")
+    fresh.fit(1, 0.1, cbs=PruneCallback(0.5, scope="layer"))
+    assert torch.equal(fresh.model[0].weight == 0, learn.model[0].weight == 0)
 
 
 def stored_model():

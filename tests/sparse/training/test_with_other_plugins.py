@@ -11,6 +11,8 @@ from torchvision.models import SwinTransformer, VisionTransformer
 
 from fastsparana.dropout import DropConnectCallback, DropoutCallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
+from fastsparana.ensemble.batches import stack_members
+from fastsparana.ensemble.trajectory import EMACallback, SWACallback
 from fastsparana.members import module_tree
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sparse import rewiring
@@ -20,6 +22,7 @@ from fastsparana.sparse.penalty import L1Callback
 from fastsparana.sparse.prune_callback import PruneCallback
 from fastsparana.sparse.pruning import prune
 from fastsparana.sparse.rewiring import RigLCallback, SETCallback
+from fastsparana.sparse.scores import weight_scores
 from fastsparana.sparse.separation import class_separation
 from fastsparana.sparse.subsets import TrainSubsetCallback
 from fastsparana.tree.data import TreeDataLoaders
@@ -81,6 +84,15 @@ def test_sparsify_and_set_give_each_member_its_own_pattern():
     assert [int(pattern(model[2]).sum()) for model in learn.model.models()] == [80] * 3
 
 
+@pytest.mark.parametrize("score", ["gradient", "abs_contribution"])
+def test_members_are_scored_on_their_own_batches(score):
+    learn, (x, y) = ensemble(mlp), data(32)
+    batch = [stack_members(each.split(16)) for each in (x, y)]
+    scores = weight_scores(learn, score, dl=[batch])
+    for i, (model, *own) in enumerate(zip(learn.model.models(), x.split(16), y.split(16), strict=True)):
+        assert_close({name: each[i] for name, each in scores.items()}, weight_scores(learner(model), score, dl=[own]))
+
+
 def test_analysis_of_an_ensemble_is_the_mean_over_members():
     learn = prune(ensemble(mlp), 0.6)
     members = [learner(model) for model in learn.model.models()]
@@ -102,6 +114,61 @@ def test_averaging_members_respects_masks_and_subsets(every):
     learn.fit(2, cbs=TrainSubsetCallback(0.25))
     for model in learn.model.models():
         assert sum(int((a != b).sum()) for a, b in zip(model.parameters(), first.parameters(), strict=True)) == 152
+
+
+class DenseHistory(Callback):
+    """The first layer's dense weight and pattern after each batch, once all else is done with it."""
+
+    order = -20
+
+    def before_fit(self):
+        self.steps = []
+
+    def before_batch(self):
+        if self.training and self.iter:
+            self.after_train()
+
+    def after_train(self):
+        layer = self.model[0]
+        self.steps.append((weights(layer)[0], pattern(layer) if hasattr(layer, "nnz") else layer.weight != 0))
+
+
+@pytest.mark.parametrize("average", ["swa", "ema"])
+@pytest.mark.parametrize(
+    ("build", "callback"),
+    [
+        (mlp, partial(PruneCallback, 0.8, scope="layer", end=1)),
+        (sparse(mlp), partial(PruneCallback, 0.8, scope="layer", end=1)),
+        (sparse(mlp), partial(RigLCallback, every=5, end=1, anneal=False)),
+        (sparse(mlp), partial(SETCallback, end=1)),
+    ],
+)
+def test_averages_end_on_the_final_mask(build, callback, average):
+    def run(*cbs):
+        torch.manual_seed(0)
+        learn = learner(build())
+        learn.fit(4, 1e-2, cbs=[callback(), *cbs])
+        return weights(learn.model)[0]
+
+    history = DenseHistory()
+    run(history)
+    expected = torch.zeros(20, 12)
+    for i, (weight, mask) in enumerate(history.steps, start=1):
+        if average == "ema":
+            expected = expected.lerp(weight, 0.5)
+        elif i % 8 == 0 and i > 8:
+            expected = expected + weight / 3
+        expected = expected * mask
+    found = run(SWACallback(0.25) if average == "swa" else EMACallback(0.5))
+    assert_close(found, expected)
+    assert not found[~mask].any()
+
+
+@pytest.mark.parametrize("average", [partial(SWACallback, 0.25), partial(EMACallback, 0.9)])
+def test_averages_leave_all_but_the_subset_alone(average):
+    learn = learner(mlp(0))
+    learn.fit(4, cbs=[TrainSubsetCallback(0.25), average()])
+    assert sum(int((a != b).sum()) for a, b in zip(learn.model.parameters(), mlp(0).parameters(), strict=True)) == 152
 
 
 class Clips(nn.Module):
