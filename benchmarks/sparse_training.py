@@ -44,6 +44,8 @@ class Recipe:
     smoothing: float = 0.0
     input_dropout: float = 0.0
     every: int = 100  # steps between RigL's rounds
+    start_sparsity: float = 0.0  # if set, start denser and prune to `sparsity` while rewiring
+    shift: int = 0  # augmentation: move each batch by up to this many pixels
 
 
 RECIPES = {
@@ -53,21 +55,25 @@ RECIPES = {
     "rigl98": Recipe("rigl", 0.98, lr=0.02),
     "set90": Recipe("set", 0.9),
 }
-LONG_RECIPES = {"record": Recipe("rigl", 1 - 6650 / 266_200, epochs=100)}
+LONG_RECIPES = {"record": Recipe("rigl", 1 - 6650 / 266_200, epochs=100, lr=0.02)}
 
 
 class Batches:
-    """Slices of tensors in memory, so that the times are the model's and not the loader's."""
+    """Shuffled slices of tensors in memory, so that the times are the model's and not the loader's."""
 
-    def __init__(self, x, y, bs, shuffle):
-        self.x, self.y, self.bs, self.shuffle = x, y, bs, shuffle
+    def __init__(self, x, y, bs, shift):
+        self.x, self.y, self.bs, self.shift = x, y, bs, shift
 
     def __len__(self):
         return -(-len(self.x) // self.bs)
 
     def __iter__(self):
-        order = torch.randperm(len(self.x)) if self.shuffle else torch.arange(len(self.x))
-        return ((self.x[part], self.y[part]) for part in order.split(self.bs))
+        for part in torch.randperm(len(self.x)).split(self.bs) if len(self.x) else ():
+            images = self.x[part]
+            if self.shift:
+                offsets = torch.randint(-self.shift, self.shift + 1, (2,)).tolist()
+                images = images.view(-1, 28, 28).roll(offsets, (1, 2)).flatten(1)
+            yield images, self.y[part]
 
 
 @cache
@@ -86,16 +92,17 @@ def make_learner(recipe, x, y, widths=(784, 300, 100, 10)):
     model = mlp(*widths)
     if recipe.input_dropout:
         model.insert(0, nn.Dropout(recipe.input_dropout))
-    if recipe.method in ("static", "rigl", "set"):
-        sparsify(model, recipe.sparsity)
+    if recipe.method not in ("dense", "prune"):
+        sparsify(model, recipe.start_sparsity or recipe.sparsity)
     callbacks = {
-        "prune": PruneCallback(recipe.sparsity),
-        "rigl": RigLCallback(every=recipe.every),
-        "set": SETCallback(),
+        "prune": [PruneCallback(recipe.sparsity)],
+        "rigl": [RigLCallback(every=recipe.every)],
+        "set": [SETCallback()],
     }
-    dls = DataLoaders(Batches(x, y, recipe.bs, True), Batches(x[:0], y[:0], recipe.bs, False), device="cpu")
+    cbs = callbacks.get(recipe.method, []) + (callbacks["prune"] if recipe.start_sparsity else [])
+    dls = DataLoaders(Batches(x, y, recipe.bs, recipe.shift), Batches(x[:0], y[:0], recipe.bs, 0), device="cpu")
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing)
-    learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=callbacks.get(recipe.method))
+    learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=cbs)
     return learn.remove_cbs([each for each in learn.cbs if each.order >= Recorder.order])
 
 

@@ -21,7 +21,6 @@ from fastsparana.sparse.pattern import random_positions
 from fastsparana.sparse.surgery import make_dense, make_sparse, optimizers_of, set_pattern
 
 Target = TypeVar("Target")
-_BREAK_EVEN_LINEAR, _BREAK_EVEN_CONV = 0.7, 0.85
 
 # %% ../../nbs/api/sparse/convert.ipynb #446666bf
 def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
@@ -92,13 +91,12 @@ def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
 # %% ../../nbs/api/sparse/convert.ipynb #c8d60a3a
 def to_sparse(
     model: Target,  # A model or a Learner
-    min_sparsity: float | None = None,  # Leave denser layers dense; by default 0.7, and 0.85 for convolutions
+    min_sparsity: float = 0.7,  # Leave the layers that are less sparse than this dense
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     report: bool = True,  # Name the layers that stay dense, and why, in a warning
 ) -> Target:
     "Store only the weights that are not zero, in each layer that is sparse enough to gain by it."
-    if min_sparsity is not None:
-        check_fraction("min_sparsity", min_sparsity)
+    check_fraction("min_sparsity", min_sparsity)
     module = model_of(model)
     found, obstacles = find_layers(module, layers, "convert"), _obstacles(module)
     dense = [layer for layer in (all_layers(module) if layers is None else found) if not layer.is_sparse]
@@ -112,9 +110,7 @@ def to_sparse(
     return model
 
 # %% ../../nbs/api/sparse/convert.ipynb #8b7ed1e4
-def _reason_to_stay(layer: LayerWeights, min_sparsity: float | None) -> str | None:
-    if min_sparsity is None:
-        min_sparsity = _BREAK_EVEN_LINEAR if isinstance(layer.module, nn.Linear) else _BREAK_EVEN_CONV
+def _reason_to_stay(layer: LayerWeights, min_sparsity: float) -> str | None:
     count = int(layer.present().sum(1).max())
     if count == 0 and mask_of(layer.module) is None:
         return "it is all zeros but not pruned, and would have nothing to train"

@@ -11,7 +11,7 @@ import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,7 +25,7 @@ from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
 from fastsparana.sparse.masks import mask_for, mask_of
 from fastsparana.sparse.pruning import prune_layers, rewind, snapshot, survivors, warn_of_too_few
 from fastsparana.sparse.scores import ByLayer, Score, score_entries, score_needs
-from fastsparana.sparse.surgery import keep_only
+from fastsparana.sparse.surgery import forget_moments, keep_only
 
 _ROUNDING = 1e-9  # fastai adds up its progress batch by batch
 
@@ -52,6 +52,7 @@ def _ramp(schedule: Callable[..., Any] | None, position: float) -> float:
 class _Fit:
     targets: dict[LayerWeights, float]
     state: dict[str, Any]  # saved with the optimizer
+    shapes: dict[LayerWeights, torch.Size] = field(default_factory=dict)  # after the latest round
     grads: ByLayer | None = None
     stepped: bool = False
     reached: bool = True
@@ -117,6 +118,9 @@ class PruneCallback(ScopedCallback):
             self._fit = None
         for layer in targets:
             layer.apply_mask()
+        # SaveModelCallback may have loaded sparse layers of an earlier size, and left the optimizer as it was.
+        if any(layer.is_sparse and layer.parameter.shape != shape for layer, shape in fit.shapes.items()):
+            forget_moments(self.learn.opt)
         self._warn_if_unfinished(fit)
 
     @contextmanager
@@ -180,6 +184,7 @@ class PruneCallback(ScopedCallback):
         kept, fit.reached = survivors(scores, targets, self.ranking, self.together)
         prune_layers(kept, [learn.opt])
         fit.state.update(round=due, masks={layer.name: layer.kept() for layer in targets})
+        fit.shapes = {layer: layer.parameter.shape for layer in targets}
         if "snapshot" in fit.state:
             rewind(unwrapped(learn.model), fit.state["snapshot"], [learn.opt])
         if due == self.rounds:

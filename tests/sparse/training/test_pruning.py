@@ -1,6 +1,7 @@
 import pickle
 import warnings
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import SchedCos, SchedLin, combine_scheds, sched_lin
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
+from fastai.optimizer import OptimWrapper
 from fastai.torch_core import params
 from torch import nn
 from torch.testing import assert_close
@@ -219,6 +221,22 @@ def test_fine_tune_leaves_frozen_layers_for_its_second_fit():
     assert nonzeros(learn.model) == [240, 320, 12]
     learn.fine_tune(1)
     assert model_sparsity(learn) == 0.75
+
+
+def test_a_sparse_model_trains_on_after_an_earlier_size_is_reloaded():
+    learn = learner(sparsify(mlp(), 0.5, "uniform"))
+    with pytest.warns(UserWarning, match="loading weights from before"):
+        learn.fit(4, cbs=[PruneCallback(0.9, scope="layer"), SaveModelCallback(min_delta=9)])
+    before = flat(learn.model)
+    learn.fit(1)
+    assert (flat(learn.model) != before).sum() > 0.4 * 608
+
+
+def test_the_callback_holds_zeros_under_an_optimizer_that_mixes_entries():
+    model = nn.Sequential(nn.Linear(12, 20, bias=False), nn.Linear(20, 3, bias=False))
+    learn = learner(model, opt_func=partial(OptimWrapper, opt=torch.optim.Muon))
+    learn.fit(2, cbs=PruneCallback(0.5, end=0.5))
+    assert sum(nonzeros(model)) == 150
 
 
 def test_a_fit_that_ends_denser_than_asked_warns():
