@@ -13,8 +13,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from fastsparana.ensemble.batches import (
     MemberBatch,
@@ -30,58 +32,78 @@ from fastsparana.ensemble.rules import BatchingRules
 from fastsparana.ensemble.slots import Slots, Snapshot
 from fastsparana.ensemble.stacking import Attributes, set_attribute
 from fastsparana.members import StackedMembers
-from fastsparana.overrides import is_plain, override_attribute
+from fastsparana.overrides import override_attribute
 
-# %% ../../nbs/api/ensemble/backends.ipynb #d19f39ae
+# %% ../../nbs/api/ensemble/backends.ipynb #b4f0058f
 _ELEMENTWISE = {
-    *(nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.ELU, nn.SELU, nn.CELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Softsign),
-    *(nn.Tanh, nn.Sigmoid, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Dropout, nn.Identity),
+    getattr(owner, name)
+    for owner in (F, torch, Tensor)
+    for name in (
+        *(
+            "relu",
+            "relu_",
+            "relu6",
+            "leaky_relu",
+            "elu",
+            "selu",
+            "celu",
+            "gelu",
+            "silu",
+            "mish",
+            "softplus",
+            "softsign",
+        ),
+        *("tanh", "sigmoid", "hardtanh", "hardswish", "hardsigmoid", "dropout", "sin", "cos", "exp", "abs", "square"),
+        *("add", "add_", "sub", "mul", "div", "neg", "clamp", "__rsub__"),
+    )
+    if hasattr(owner, name)
 }
 
 
-def perceptron_layers(module: nn.Module) -> list[nn.Module] | None:
-    "The layers of `module` in order, if it is a multi-layer perceptron that nothing has hooked."
-    kind = type(module)
-    if not is_plain(module, kind):
-        return None
-    if kind is nn.Linear or kind in _ELEMENTWISE:
-        return [module]
-    if not isinstance(module, nn.Sequential) or kind.forward is not nn.Sequential.forward:
-        return None
-    layers: list[nn.Module] = []
-    for child in module:
-        inner = perceptron_layers(child)
-        if inner is None:
-            return None
-        layers += inner
-    return layers
+class _Perceptron(TorchFunctionMode):
+    def __init__(self, x: Tensor, stacks: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.activations, self.stacks = {id(x): x}, {*map(id, stacks), id(None)}
 
-
-def run_perceptron(layers: Sequence[nn.Module], x: Tensor, n: int) -> Tensor:
-    "The members' outputs for a `(batch, features)` matrix, or for a `MemberBatch` of such matrices."
-    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(n, -1, -1)
-    if type(layers[0]) is not nn.Linear:
-        x = x.clone(memory_format=torch.contiguous_format)
-    for layer in layers:
-        if type(layer) is not nn.Linear:
-            x = layer.forward(x)
-        elif (bias := layer.bias) is None:
-            x = torch.bmm(layer.weight, x)
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, known = kwargs or {}, self.activations
+        if func is F.linear and not kwargs and id(args[0]) in known and self.stacks.issuperset(map(id, args[1:])):
+            x, weight, bias = (*args, None)[:3]
+            result = torch.bmm(weight, x) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x)
+        elif func in _ELEMENTWISE and all(id(t) in known for t in (*args, *kwargs.values()) if isinstance(t, Tensor)):
+            result = func(*args, **kwargs)
         else:
-            x = torch.baddbmm(bias.unsqueeze(2), layer.weight, x)
-    return x.permute(2, 0, 1)
+            raise NotImplementedError("the model is not a perceptron")
+        known[id(result)] = result
+        return result
+
+
+def _check_attributes(snapshot: Snapshot) -> None:
+    for path, name in snapshot.take_changes():
+        raise NotImplementedError(f"forward changes the attribute {f'{path}.{name}'.lstrip('.')}")
+
+
+def run_perceptron(slots: Slots, x: Tensor, snapshot: Snapshot, n: int) -> Tensor:
+    "The members' outputs for a `(batch, features)` matrix or a `MemberBatch` of them. Raises if that cannot be done."
+    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(n, -1, -1)
+    x = x.clone(memory_format=torch.contiguous_format)
+    with slots.holding(slots.tensors), _Perceptron(x, slots.tensors) as perceptron:
+        output = slots.root(x)
+        if id(output) not in perceptron.activations or slots.reassigned(slots.tensors):
+            raise NotImplementedError("the model is not a perceptron")
+    _check_attributes(snapshot)
+    return output.permute(2, 0, 1)
 
 # %% ../../nbs/api/ensemble/backends.ipynb #34b39122
-def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool) -> Any:
+def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool, attends: bool) -> Any:
     "The members' outputs for `inputs`, a pair of arguments and keywords. Raises if the model cannot be batched."
 
     def forward(tensors: Sequence[Tensor], own_inputs: Any) -> Any:
         with slots.holding(tensors), ExitStack() as stack:
             if with_rules:
                 stack.enter_context(BatchingRules())
-                # The fused attention kernels have no batching rule on the CPU.
-                if tensors[0].device.type == "cpu":
-                    stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+            if attends and tensors[0].is_cpu:  # The fused attention kernels have no batching rule there.
+                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             output = slots.root(*own_inputs[0], **own_inputs[1])
             if slots.reassigned(tensors):
                 raise NotImplementedError("forward assigns a new tensor to a buffer")
@@ -89,9 +111,8 @@ def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool) ->
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        output = vmap_members(forward, slots.tensors, inputs)
-    for path, name in snapshot.take_changes():
-        raise NotImplementedError(f"forward changes the attribute {f'{path}.{name}'.lstrip('.')}")
+        output = vmap_members(forward, slots.tensors, inputs, len(slots.tensors[0]))
+    _check_attributes(snapshot)
     return map_tensors(members_first, output)
 
 # %% ../../nbs/api/ensemble/backends.ipynb #6afb2950

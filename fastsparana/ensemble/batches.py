@@ -7,10 +7,14 @@ __all__ = []
 
 # %% ../../nbs/api/ensemble/batches.ipynb #520b0508
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _remove_batch_dim
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.vmap import vmap_increment_nesting
 
 # %% ../../nbs/api/ensemble/batches.ipynb #ecdb9357
 class MemberBatch(Tensor):
@@ -108,14 +112,31 @@ def member_outputs(output: Any, n: int) -> list[Any]:
 
     return [of_member(member) for member in range(n)]
 
-# %% ../../nbs/api/ensemble/batches.ipynb #7d4b312e
-def vmap_members(function: Callable[..., Any], stacked: Sequence[Tensor], batch: Any) -> Any:
-    "`function(tensors, batch)` for all members at once. `stacked` and the results have the member axis first."
-    own = [t for t in leaves(batch) if isinstance(t, MemberBatch)]
+# %% ../../nbs/api/ensemble/batches.ipynb #b8588f9e
+@cache
+def _load_decompositions() -> None:
+    torch.vmap(torch.neg)(torch.zeros(1))  # torch registers some batching rules on the first call
 
-    def of_member(*tensors: Tensor) -> Any:
-        rows = iter(tensors[len(stacked) :])
-        values = map_tensors(lambda t: next(rows) if isinstance(t, MemberBatch) else plain(t), batch)
-        return function(tensors[: len(stacked)], values)
 
-    return torch.vmap(of_member, randomness="different")(*stacked, *map(members_first, own))
+def vmap_members(function: Callable[..., Any], stacked: Sequence[Tensor], batch: Any, n: int) -> Any:
+    "`function(tensors, batch)` for all `n` members at once. `stacked` and the results have the member axis first."
+    _load_decompositions()
+    with vmap_increment_nesting(n, "different") as level:
+        own = map_tensors(
+            lambda t: _add_batch_dim(members_first(t), 0, level) if type(t) is MemberBatch else plain(t), batch
+        )
+        output = function([_add_batch_dim(stack, 0, level) for stack in stacked], own)
+        for leaf in leaves(output):
+            if leaf is not None and not isinstance(leaf, Tensor):
+                raise NotImplementedError(f"a result is a {type(leaf).__name__}, not a tensor")
+        return map_tensors(lambda t: _remove_batch_dim(plain(t), level, n, 0), output)
+
+
+def on_stacks(function: Callable[..., Any], *tensors: Tensor | None) -> Any:
+    "Inside `vmap_members`, call `function` on the whole stacks. They and its results have the member axis first."
+    vmap: Any = retrieve_current_functorch_interpreter()
+    level, n = vmap.level(), vmap.batch_size()
+    stacks = [None if t is None else _remove_batch_dim(t, level, n, 0) for t in tensors]
+    with vmap.lower():
+        output = function(*stacks)
+    return map_tensors(lambda t: _add_batch_dim(t, 0, level), output)

@@ -12,10 +12,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
-from fastai.callback.core import TrainEvalCallback
+from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.mixup import MixHandler
 from fastcore.basics import PrettyString, fastuple
 from torch import Tensor, nn
@@ -42,6 +43,9 @@ from fastsparana.ensemble.records import MemberScores, RunningMean
 from fastsparana.members import module_tree
 from fastsparana.overrides import override_attribute
 from fastsparana.scopes import ScopedCallback, in_lr_find
+
+_EVERY_BATCH = {f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step")}
+_EVERY_BATCH |= {"after_pred", "after_loss"}
 
 # %% ../../nbs/api/ensemble/callback.ipynb #46458de0
 class AttachedCallback(ScopedCallback):
@@ -117,6 +121,18 @@ def _marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
     if len(values) != len(markers):
         raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
     return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
+
+
+def _call_callbacks(learn: Any, event_name: str) -> None:
+    "`Learner._call_one` without the callbacks that lack the event, which take a quarter of a small model's step."
+    if event_name not in _EVERY_BATCH or event_name in vars(learn) or hasattr(type(learn), event_name):
+        type(learn)._call_one(learn, event_name)
+        return
+    for callback in sorted(learn.cbs.items, key=attrgetter("order")):
+        kind = type(callback)
+        listens_to_all = kind.__call__ not in (Callback.__call__, AttachedCallback.__call__)
+        if listens_to_all or hasattr(kind, event_name) or event_name in vars(callback):
+            callback(event_name)
 
 
 def _summary(learn: Any) -> str:
@@ -241,9 +257,12 @@ class EnsembleCallback(AttachedCallback):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
             self._epochs, self._reported = [], set()
-        self._skipping, learn.model._plans = [], {}
+        self._skipping = []
+        # Whatever stopped vmap, such as another callback's hook, may be gone.
+        learn.model._plans = {kind: plan for kind, plan in learn.model._plans.items() if not plan.failed}
         try:
-            with adapted_callbacks(learn, self._skipping):
+            dispatch = partial(_call_callbacks, learn)
+            with adapted_callbacks(learn, self._skipping), override_attribute(learn, "_call_one", dispatch):
                 yield
         finally:
             learn.loss_func = self._loss
@@ -334,7 +353,7 @@ class EnsembleCallback(AttachedCallback):
         self._report_diverged()
 
     def _report_diverged(self) -> None:
-        new = sorted(set(self.learn.model.diverged) - self._reported)
+        new = sorted(set((~self._alive).nonzero().flatten().tolist()) - self._reported)
         if new and not in_lr_find(self.learn):
             self._reported.update(new)
             members = ", ".join(f"member {self._members()[i]}" for i in new)

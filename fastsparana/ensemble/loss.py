@@ -92,10 +92,11 @@ def count_members(prediction: Any) -> int:
 
 def apply_to_members(function: Callable[..., Any], prediction: Any, targets: Sequence[Any], batched: bool) -> Any:
     "`function(prediction, *targets)` of each member, stacked along axis 0 under `vmap`, and otherwise as a list."
+    n = count_members(prediction)
     if batched:
         tagged = map_tensors(lambda t: plain(t).as_subclass(MemberBatch), prediction)
-        return plain(vmap_members(lambda _, own: function(*own), (), [tagged, *map(stacked_if_tuple, targets)]))
-    outputs = member_outputs(prediction, count_members(prediction))
+        return plain(vmap_members(lambda _, own: function(*own), (), [tagged, *map(stacked_if_tuple, targets)], n))
+    outputs = member_outputs(prediction, n)
     return [function(output, *(member_value(each, i) for each in targets)) for i, output in enumerate(outputs)]
 
 

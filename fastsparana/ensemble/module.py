@@ -17,7 +17,6 @@ from torch import Tensor, nn
 
 from fastsparana.ensemble.backends import (
     for_each_member,
-    perceptron_layers,
     run_loop,
     run_perceptron,
     run_recomputing_loop,
@@ -111,7 +110,11 @@ class DataParallelEnsembleModule(StackedMembers):
         if self._last_backend is not None:
             return self._last_backend
         reason = self._reason_to_loop(Slots(self.stacked))
-        return f"loop: {reason}" if reason else _BMM if perceptron_layers(self.stacked) else _VMAP
+        return (
+            f"loop: {reason}"
+            if reason
+            else "batched: bmm or vmap, unless the first input shows that it is too large or cannot be"
+        )
 
     @property
     def diverged(self) -> list[int]:
@@ -255,43 +258,36 @@ class DataParallelEnsembleModule(StackedMembers):
     def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         inputs = ([stacked_if_tuple(each) for each in args], {k: stacked_if_tuple(v) for k, v in kwargs.items()})
         values = [*inputs[0], *inputs[1].values()]
-        x: Any = values[0] if len(args) == len(values) == 1 else None
-        is_matrix = isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch)
-        layers = perceptron_layers(self.stacked) if is_matrix and not self._standing_reason() else None
-        kind = self._kind_of(inputs)
-        if layers and self._plan_for(kind, inputs).loop_reason is None:
-            self.__dict__["_last_backend"] = _BMM
-            return run_perceptron(layers, x, self.world_size)
-
         slots = Slots(self.stacked)
         reason = self._reason_to_loop(slots) or _reason_in_inputs(values)
         if reason is not None:
             return self._loop_untried(slots, (list(args), kwargs), reason)
-        plan = self._plan_for(kind, inputs)
+        kind = self._kind_of(inputs)
+        if kind not in self._plans:
+            self._plans[kind] = make_plan(slots, inputs, kind[0] == "cpu" and self._requested == "auto")
+        plan = self._plans[kind]
         while plan.loop_reason is None:
             undo = Rollback(slots)
             try:
-                own = map_tensors(self._copy_for_each if plan.copy_inputs else torch.clone, inputs)
-                output = run_vmap(slots, own, undo.snapshot, plan.with_rules)
+                return self._run_batched(slots, inputs, plan, undo)
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A fault of the model itself is raised again by the loop.
                 undo()
-                if plan.copy_inputs:
-                    plan.loop_reason = f"vmap cannot batch this model ({str(error).partition('. ')[0].strip()})"
-                plan.copy_inputs = True
-            else:
-                self.__dict__["_last_backend"] = _VMAP
-                return output
+                plan.fall_back(error)
         del self._plans[kind]  # If the loop fails too, the fault was in this batch and says nothing of the next.
         output = self._loop(slots, (list(args), kwargs), plan)
         self._plans[kind] = plan
         return output
 
-    def _plan_for(self, kind: tuple[Any, ...], inputs: Any) -> Plan:
-        if kind not in self._plans:
-            self._plans[kind] = make_plan(Slots(self.stacked), inputs, kind[0] == "cpu" and self._requested == "auto")
-        return self._plans[kind]
+    def _run_batched(self, slots: Slots, inputs: Any, plan: Plan, undo: Rollback) -> Any:
+        x: Any = inputs[0][0] if len(inputs[0]) == 1 and not inputs[1] else None
+        if plan.perceptron and isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch):
+            self.__dict__["_last_backend"] = _BMM
+            return run_perceptron(slots, x, undo.snapshot, self.world_size)
+        self.__dict__["_last_backend"], plan.perceptron = _VMAP, False
+        own = map_tensors(self._copy_for_each if plan.copy_inputs else torch.clone, inputs)
+        return run_vmap(slots, own, undo.snapshot, plan.with_rules, plan.attends)
 
     def _loop(self, slots: Slots, inputs: Any, plan: Plan) -> Any:
         self.__dict__["_last_backend"] = f"loop: {plan.loop_reason}"

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from fastsparana.ensemble.backends import call_member
 from fastsparana.ensemble.batches import leaves
-from fastsparana.ensemble.rules import RULES
+from fastsparana.ensemble.rules import RECURRENT, RULES
 from fastsparana.ensemble.slots import Rollback, Slots
 
 _CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
@@ -26,7 +26,8 @@ _ATTENTION = {F.multi_head_attention_forward, F.scaled_dot_product_attention}
 
 # Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
 _MEAN_ACTIVATION_LIMIT = 24_000
-_MEAN_CONVOLUTION_LIMIT = 1_000_000
+_MEAN_CONVOLUTION_LIMIT = 3_000_000
+_RECURRENT_STATE_LIMIT = 600
 
 # %% ../../nbs/api/ensemble/plans.ipynb #a69c0654
 @dataclass
@@ -35,8 +36,18 @@ class Plan:
 
     loop_reason: str | None = None
     with_rules: bool = False  # whether the model calls something that `vmap` needs help with
+    attends: bool = False
+    perceptron: bool = True  # until an attempt to run it as one fails
     recomputes: bool = False  # whether it uses activation checkpointing
     copy_inputs: bool = False  # whether each member needs its own copy of a shared input
+    failed: bool = False  # whether the loop is only for want of a way to batch
+
+    def fall_back(self, error: Exception) -> None:
+        "Move on to the next slower way, after `error` ended an attempt."
+        if self.copy_inputs:
+            self.failed = True
+            self.loop_reason = f"vmap cannot batch this model ({str(error).partition('. ')[0].strip()})"
+        self.copy_inputs, self.perceptron = not self.perceptron, False
 
 
 class Tally(TorchFunctionMode):
@@ -47,10 +58,14 @@ class Tally(TorchFunctionMode):
         self.plan = Plan()
         self.activations: list[int] = []
         self.convolutions: list[int] = []  # multiplications in each
+        self.largest_state = 0  # of a recurrent layer, over the batch
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.plan.attends |= func in _ATTENTION
         self.plan.with_rules |= func in RULES or func in _ATTENTION
+        if func in RECURRENT:
+            self.largest_state = max(self.largest_state, result[1][0].numel())
         self.plan.recomputes |= self._inside_checkpoint()
         output = next(leaves(result), None)
         if isinstance(output, Tensor) and output.is_floating_point():
@@ -88,6 +103,8 @@ def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
         plan.loop_reason = "the model uses activation checkpointing"
     elif weigh_cost and _mean(tally.convolutions) > _MEAN_CONVOLUTION_LIMIT:
         plan.loop_reason = "convolutions this large are faster one member at a time on the CPU"
+    elif weigh_cost and tally.largest_state > _RECURRENT_STATE_LIMIT:
+        plan.loop_reason = "torch's fused kernel is faster for a recurrent state this large on the CPU"
     elif weigh_cost and _mean(tally.activations) > _MEAN_ACTIVATION_LIMIT:
         plan.loop_reason = "activations this large are faster one member at a time on the CPU"
     return plan

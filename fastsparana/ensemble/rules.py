@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/ensemble/rules.ipynb #b30a474e
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,35 +15,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-# %% ../../nbs/api/ensemble/rules.ipynb #a6fc77db
-class _OnStacks(torch.autograd.Function):
-    "Inside `vmap`, call a function on the whole stacks, member axis first. Autograd records what it does."
-
-    @staticmethod
-    def forward(*_: Any) -> Any:
-        raise NotImplementedError("a recurrent layer reads weights that are not the members' own")
-
-    @staticmethod
-    def setup_context(*_: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, axes: Sequence[int | None], function: Callable[..., Any], *tensors: Tensor) -> tuple[Any, int]:
-        stacks = [
-            t.expand(info.batch_size, *t.shape) if axis is None else t.movedim(axis, 0)
-            for t, axis in zip(tensors, axes[1:], strict=True)
-        ]
-        return function(*stacks), 0
+from fastsparana.ensemble.batches import on_stacks
 
 # %% ../../nbs/api/ensemble/rules.ipynb #3b0110c5
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, State, Tensor, Tensor], State]
 
 
-def _lstm_cell(inputs: Tensor, state: State, weight: Tensor, bias: Tensor) -> State:
-    gates = torch.baddbmm(inputs + bias, weight, state[0])
-    enter, forget, candidate, output = gates.chunk(4, dim=1)
-    memory = torch.addcmul(forget.sigmoid() * state[1], enter.sigmoid(), candidate.tanh())
+def _lstm_cell(inputs: Tensor, state: State, weight: Tensor, _: Tensor) -> State:
+    enter, forget, candidate, output = torch.baddbmm(inputs, weight, state[0]).chunk(4, dim=1)
+    memory = torch.addcmul(forget.sigmoid() * state[1], enter.sigmoid(), candidate.contiguous().tanh())
     return output.sigmoid() * memory.tanh(), memory
 
 
@@ -57,19 +38,20 @@ def _gru_cell(inputs: Tensor, state: State, weight: Tensor, bias: Tensor) -> Sta
 
 
 def _plain_cell(
-    activation: Callable[[Tensor], Tensor], inputs: Tensor, state: State, weight: Tensor, bias: Tensor
+    activation: Callable[[Tensor], Tensor], inputs: Tensor, state: State, weight: Tensor, _: Tensor
 ) -> State:
-    return (activation(torch.baddbmm(inputs + bias, weight, state[0])),)
+    return (activation(torch.baddbmm(inputs, weight, state[0])),)
 
 
 def _run_direction(cell: Cell, backwards: bool, x: Tensor, *tensors: Tensor) -> State:
     "One direction of one layer over `x` of shape `(n, time, batch, features)`: the outputs, then the last state."
     input_weight, weight, input_bias, bias, *first_state = tensors
-    state = tuple(each.mT for each in first_state)
-    input_bias, bias = input_bias.unsqueeze(2), bias.unsqueeze(2)
-    steps, outputs = x.mT.unbind(1), []
+    state = tuple(each.mT.contiguous() for each in first_state)
+    # Only a GRU needs its two biases apart.
+    input_bias, bias = (input_bias if cell is _gru_cell else input_bias + bias).unsqueeze(2), bias.unsqueeze(2)
+    steps, outputs = torch.baddbmm(input_bias, input_weight, x.flatten(1, 2).mT).split(x.shape[2], dim=2), []
     for step in reversed(steps) if backwards else steps:
-        state = cell(torch.baddbmm(input_bias, input_weight, step), state, weight, bias)
+        state = cell(step, state, weight, bias)
         outputs.append(state[0])
     return torch.stack(outputs[::-1] if backwards else outputs, dim=1).mT, *(each.mT for each in state)
 
@@ -90,7 +72,7 @@ def _recurrent(cell: Cell, x: Tensor, hidden: Any, weights: Any, *options: Any) 
             own = list(weights[at * count : (at + 1) * count])
             own += [own[0].new_zeros(len(own[0]))] * (4 - count)
             run = partial(_run_direction, cell, direction == 1)
-            output, *state = _OnStacks.apply(run, x, *own, *(each[at] for each in hidden))
+            output, *state = on_stacks(run, x, *own, *(each[at] for each in hidden))
             outputs.append(output)
             last_states.append(state)
         x = torch.cat(outputs, dim=-1) if bidirectional else outputs[0]
@@ -115,13 +97,36 @@ def _embedding(
         return rows
     return torch.where((input == padding_idx % len(weight)).unsqueeze(-1), rows.detach(), rows)
 
+# %% ../../nbs/api/ensemble/rules.ipynb #964138d1
+def _batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    "One fused call with the members side by side as channels, where torch's rule scales and shifts separately."
+
+    def side_by_side(x: Tensor, *vectors: Tensor | None) -> Tensor:
+        # The running statistics are updated in place, so they must be views.
+        flat = [v if v is None else v.view(-1) if i < 2 else v.flatten() for i, v in enumerate(vectors)]
+        y = F.batch_norm(x.transpose(0, 1).flatten(1, 2), flat[0], flat[1], flat[2], flat[3], training, momentum, eps)
+        return y.unflatten(1, (len(x), -1)).transpose(0, 1)
+
+    return on_stacks(side_by_side, input, running_mean, running_var, weight, bias)
+
 # %% ../../nbs/api/ensemble/rules.ipynb #c4c39951
+RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     torch.lstm: partial(_recurrent, _lstm_cell),
     torch.gru: partial(_recurrent, _gru_cell),
     torch.rnn_tanh: partial(_recurrent, partial(_plain_cell, torch.tanh)),
     torch.rnn_relu: partial(_recurrent, partial(_plain_cell, torch.relu)),
     F.embedding: _embedding,
+    F.batch_norm: _batch_norm,
 }
 
 

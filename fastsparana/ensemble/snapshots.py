@@ -14,13 +14,13 @@ from typing import Any
 
 import torch
 from fastai.callback.schedule import ParamScheduler
-from fastsparana.ensemble.trajectory import check_start, first_averaged_epoch, rates_in_proportion
 from torch import Tensor
 
 from fastsparana.ensemble.batches import map_tensors, member_outputs, stack_members
 from fastsparana.ensemble.callback import AttachedCallback, loss_of_one_model
 from fastsparana.ensemble.predictions import mean_prediction
 from fastsparana.ensemble.slots import Slots
+from fastsparana.ensemble.trajectory import check_start, first_averaged_epoch, rates_in_proportion
 from fastsparana.members import ensemble_of
 from fastsparana.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.overrides import override_forward
