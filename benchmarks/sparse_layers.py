@@ -1,6 +1,6 @@
 """Sparse layers on the CPU against dense ones and against other sparse libraries.
 
-    OMP_NUM_THREADS=1 python benchmarks/sparse_layers.py {linear,batches,inference,conv,step,break-even}
+    OMP_NUM_THREADS=1 MKL_NUM_THREADS=1 python benchmarks/sparse_layers.py PART...
 
 A time is for a whole layer call, forward and backward, with the gradients of the input, the weights and the bias.
 sparseprop and sparselab take part if they are installed. They read the number of threads from OMP_NUM_THREADS.
@@ -10,6 +10,7 @@ import argparse
 import importlib.util
 import time
 import warnings
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -65,7 +66,7 @@ def peers(layer, x):
 
 
 def numpy_products(n_in, n_out, samples):
-    """The three dense products alone, in NumPy, whose BLAS is much faster than torch's on some processors."""
+    """The three dense products alone, in NumPy, whose BLAS is faster than torch's on some processors."""
     x, weight, grad = (torch.randn(shape).numpy() for shape in ((samples, n_in), (n_out, n_in), (samples, n_out)))
     products = [
         (x, weight.T, np.empty_like(grad)),
@@ -148,6 +149,7 @@ def conv(args):
 
 
 def step(args):
+    import fastai.callback.progress  # noqa: F401  (adds no_bar)
     from fastai.data.core import DataLoaders
     from fastai.learner import Learner
     from fastai.losses import CrossEntropyLossFlat
@@ -180,6 +182,26 @@ def step(args):
         times = speed_row({name: seconds / 4 for name, seconds in epochs.items()}, ["ours"])
         rows.append([samples, *times, *memory, f"{scratch()[0].nbytes / 1e6:.1f}"])
     print_table(["Batch", "Dense, ms", "Ours, ms", "Speed", "Dense, MB", "Ours, MB", "Bytes", "Scratch, MB"], rows)
+
+
+def huge(args):
+    """Run this alone: it reads the peak of the whole process, on Linux."""
+
+    def megabytes(field):
+        return int(Path("/proc/self/status").read_text().split(field)[1].split()[0]) * 1024 / 1e6
+
+    before = megabytes("VmRSS:")
+    layer, x = SparseLinear(200_000, 200_000, 1 - 1e-4), torch.randn(64, 200_000)
+    optimizer = torch.optim.Adam(layer.parameters())
+
+    def train():
+        layer(x).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    seconds = interleaved_medians({"ours": train}, rounds=3)["ours"]
+    row = [f"{layer.nnz:,}", f"{seconds * 1e3:.0f}", f"{megabytes('VmHWM:') - before:.0f}"]
+    print_table(["Weights of 200,000→200,000", "Adam step at batch 64, ms", "Peak beyond the imports, MB"], [row])
 
 
 def break_even(args):
@@ -226,7 +248,8 @@ def crossing(sparsities, speeds):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__.replace("_", "-"): each for each in (linear, batches, inference, conv, step, break_even)}
+    functions = (linear, batches, inference, conv, step, huge, break_even)
+    parts = {each.__name__.replace("_", "-"): each for each in functions}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--plot", help="where break-even saves its plot")

@@ -55,9 +55,11 @@ def _block_size(n_sources: int, source_size: int, weights_per_line: float) -> in
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(samples: int, n_sources: int, n_lines: int, nnz: int) -> Plan:
+def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -> Plan:
     width = _tile_width(samples, n_sources)
-    block = _block_size(n_sources, width, nnz / n_lines)
+    # The forward loop of a narrow tile takes 8 weights a step, so it needs longer runs.
+    step = 8 if forward and width <= products.NARROW else 1
+    block = _block_size(n_sources, width, nnz / n_lines / step)
     panels = _ceil_div(n_lines * width, _PANEL)
     return Plan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
 
@@ -86,7 +88,7 @@ def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | 
     if samples <= _FEW_SAMPLES:
         _check(run(products.few_samples_forward, threads_for(16 * nnz * samples), *operands))
         return y
-    width, block, panel = _plan(samples, n_columns, n_rows, nnz)
+    width, block, panel = _plan(samples, n_columns, n_rows, nnz, True)
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), n_columns * width)
     _memory, buffers = scratch(parts * (n_columns + panel) * width, parts * (panel + 16))
     kernels = (products.row_products(width, False).address, tiles.transpose.address)
@@ -142,7 +144,7 @@ def linear_backward(
         _check(run(products.few_samples_backward, 1, *matrix, *map(_address, (grad, x, dx, dv)), samples))
         return [dx, dv, grad.sum(0) if needs[2] else None]
     dx, dv, db = _empty_gradients(x, values, n_rows, needs)
-    width, block, panel = _plan(samples, n_rows, n_columns, nnz)
+    width, block, panel = _plan(samples, n_rows, n_columns, nnz, False)
     parts = _affordable(parts, n_rows * width)
     copies, own = min(parts, _ceil_div(samples, width)), parts * (n_rows + 2 * panel) * width
     regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, (own,))

@@ -14,7 +14,9 @@ import functools
 from numba import float32, int32, int64, uint64
 
 from .jit import Floats, Ints, Longs, Native, helper
-from .vectors import all_below, at, dot, gather, given, load, multiply_add, prefetch, splat, store, total
+from .vectors import LANES, all_within, at, dot, gather, given, load, multiply_add, prefetch, splat, store, total
+
+NARROW = 2 * LANES  # tiles up to this width have an unrolled forward loop
 
 
 @helper
@@ -28,6 +30,7 @@ def _rows_are_valid(crow: Ints, first: int, last: int, nnz: int) -> bool:
 @functools.cache
 def row_products(width: int, shifted: bool) -> Native:
     """`out[row - first] = bias[row] + sum(values[k] * source[col[k]])`. If `shifted`, `offsets` locates the lines."""
+    narrow = width <= NARROW and not shifted
 
     def multiply_rows(
         first: int, last: int, crow: Ints, col: Ints, values: Floats, bias: Floats, nnz: int, n_columns: int,
@@ -46,11 +49,25 @@ def row_products(width: int, shifted: bool) -> Native:
                     prefetch(col, cursors[i + 4] + 12)
                     prefetch(values, cursors[i + 4] + 12)
                 end = crow[first + i + 1]
+                if narrow:
+                    # One or two registers of sums would wait on each other, and on a test of every index.
+                    others = splat(0, width)
+                    while k + 8 <= end and all_within(col, k, low, size, 8):
+                        for pair in range(4):
+                            a, b = k + 2 * pair, k + 2 * pair + 1
+                            sums = multiply_add(splat(values[a], width), load(source, col[a] * width, width), sums)
+                            others = multiply_add(splat(values[b], width), load(source, col[b] * width, width), others)
+                        prefetch(col, k + 128)
+                        prefetch(values, k + 128)
+                        k += 8
+                    sums = multiply_add(splat(1, width), others, sums)
                 while k < end and uint64(col[k] - low) < size:
                     line = load(source, offsets[col[k]] if shifted else col[k] * width, width)
                     sums = multiply_add(splat(values[k], width), line, sums)
                     k += 1
                 cursors[i] = k
+                prefetch(col, k + 32)  # for the next block
+                prefetch(values, k + 32)
                 store(out, i * pitch, sums)
         invalid = False
         for i in range(last - first):
@@ -180,8 +197,10 @@ def few_samples_forward(
         start, end = int64(crow[row]), int64(crow[row + 1])
         for sample in range(samples):
             inputs, sums, k = at(x, sample * n_columns), splat(0, 8), start
-            while k + 8 <= end and all_below(col, k, n_columns, 8):
+            while k + 8 <= end and all_within(col, k, 0, n_columns, 8):
                 sums = multiply_add(load(values, k, 8), gather(inputs, col, k, 8), sums)
+                prefetch(col, k + 256)
+                prefetch(values, k + 256)
                 k += 8
             result = total(sums) + (bias[row] if given(bias) else float32(0))
             for rest in range(k, end):

@@ -106,16 +106,17 @@ def gather(typing: Any, pointer: Any, indices: Any, first: Any, width: Any) -> A
 
 
 @intrinsic(prefer_literal=True)
-def all_below(typing: Any, indices: Any, first: Any, limit: Any, width: Any) -> Any:
-    """Whether all of `indices[first : first + width]` are in `range(limit)`."""
+def all_within(typing: Any, indices: Any, first: Any, low: Any, size: Any, width: Any) -> Any:
+    """Whether all of `indices[first : first + width]` are in `range(low, low + size)`."""
     lanes = width.literal_value
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = builder.bitcast(builder.gep(args[0], [args[1]]), ir.VectorType(_INT32, lanes).as_pointer())
-        below = builder.icmp_unsigned("<", builder.load(pointer, align=4), _splat(builder, args[2], lanes))
-        return _llvm(builder, f"vector.reduce.and.v{lanes}i1", ir.IntType(1), below)
+        distances = builder.sub(builder.load(pointer, align=4), _splat(builder, args[2], lanes))
+        within = builder.icmp_unsigned("<", distances, _splat(builder, args[3], lanes))
+        return _llvm(builder, f"vector.reduce.and.v{lanes}i1", ir.IntType(1), within)
 
-    return types.boolean(indices, types.int64, types.int32, width), generate
+    return types.boolean(indices, types.int64, types.int32, types.int32, width), generate
 
 
 @intrinsic

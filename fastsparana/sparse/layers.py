@@ -5,8 +5,11 @@
 # %% auto #0
 __all__ = ['SparseLayer', 'SparseLinear', 'SparseConv2d']
 
-# %% ../../nbs/api/sparse/layers.ipynb #a5bc357d
+# %% ../../nbs/api/sparse/layers.ipynb #b1d4dd35
 import math
+import operator
+import warnings
+from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
@@ -40,9 +43,9 @@ class SparseLayer(nn.Module):
             raise ValueError(f"sparsity is the fraction of weights left out, from 0 to 1, not {sparsity}.")
         if min(dense_shape) < 0:
             raise ValueError(f"A weight cannot have the shape {dense_shape}.")
-        self.dense_shape = dense_shape
+        self.dense_shape = dense_shape = tuple(map(operator.index, dense_shape))
         self.matrix_shape = (dense_shape[0], math.prod(dense_shape[1:]))
-        positions = random_positions(self.matrix_shape, round((1 - sparsity) * math.prod(dense_shape)))
+        positions = random_positions(self.matrix_shape, round((1 - float(sparsity)) * math.prod(dense_shape)))
         self.values = nn.Parameter(torch.empty(len(positions), device=device, dtype=dtype))
         self.register_parameter("bias", nn.Parameter(self.values.new_empty(dense_shape[0])) if bias else None)
         buffers = (*pattern_from_positions(positions, self.matrix_shape), torch.tensor([FORMAT, *dense_shape]))
@@ -247,10 +250,10 @@ class SparseLinear(SparseLayer):
 
 # %% ../../nbs/api/sparse/layers.ipynb #581ffc81
 def _pair(name: str, value: int | tuple[int, ...], least: int) -> tuple[int, int]:
-    pair = (value, value) if isinstance(value, int) else tuple(value)
-    if len(pair) != 2 or min(pair) < least:
+    numbers = [operator.index(each) for each in (value if isinstance(value, Iterable) else [value])]
+    if len(numbers) not in (1, 2) or min(numbers) < least:
         raise ValueError(f"{name} must be one or two integers of at least {least}, not {value}.")
-    return pair[0], pair[1]
+    return numbers[0], numbers[-1]
 
 # %% ../../nbs/api/sparse/layers.ipynb #cd759f33
 class SparseConv2d(SparseLayer):
@@ -276,6 +279,9 @@ class SparseConv2d(SparseLayer):
     ) -> None:
         if groups != 1:
             raise ValueError(f"SparseConv2d supports only groups=1, not {groups}.")
+        if type(sparsity) is int and sparsity == 1:
+            message = "SparseConv2d's fourth argument is the sparsity, not the stride, and 1 leaves no weights."
+            warnings.warn(f"{message} Write 1.0 if that is meant.", stacklevel=2)
         size = _pair("kernel_size", kernel_size, 1)
         super().__init__((out_channels, in_channels, *size), sparsity, bias, device, dtype)
         self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, size

@@ -1,5 +1,6 @@
 """The sparse layers as drop-ins for torch's."""
 
+import numpy as np
 import pytest
 import scipy.sparse
 import torch
@@ -216,6 +217,16 @@ def test_the_weight_is_differentiable_and_read_only(case):
     ):
         with pytest.raises(RuntimeError, match="read-only"):
             change(layer.weight)
+
+
+def test_a_stride_in_the_place_of_the_sparsity_warns():
+    with pytest.warns(UserWarning, match="not the stride"):
+        SparseConv2d(3, 4, 3, 1)
+
+
+def test_sizes_may_be_numpy_integers():
+    n_in, n_out, size = np.array([3, 4, 2])
+    assert_matches_oracle(SparseConv2d(n_in, n_out, size, 0.5, stride=size, padding=[1]), torch.randn(2, 3, 6, 5))
 
 
 @pytest.mark.parametrize(
