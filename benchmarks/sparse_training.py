@@ -49,7 +49,7 @@ class Recipe:
 
 
 RECIPES = {
-    "dense": Recipe("dense"),
+    "dense": Recipe("dense", smoothing=0.1),
     "prune98": Recipe("prune", 0.98),
     "rigl90": Recipe("rigl", 0.9, smoothing=0.1),
     "rigl98": Recipe("rigl", 0.98, lr=0.02),

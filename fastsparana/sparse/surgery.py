@@ -28,12 +28,23 @@ def _subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
 
 
+def _live_objects() -> list[Any]:
+    # gc.freeze() hides objects. Some Pythons freeze a few hundred of their own, and importing torch alone makes far more.
+    if gc.get_freeze_count() < 10_000:
+        return gc.get_objects()
+    try:
+        gc.unfreeze()
+        return gc.get_objects()
+    finally:
+        gc.freeze()
+
+
 def optimizers_of(model: nn.Module) -> list[Any]:
     "Every live fastai or torch optimizer that holds a parameter of `model`, outside any wrapper of it."
     kinds = _subclasses(torch.optim.Optimizer)
     if "fastai.optimizer" in sys.modules:
         kinds |= _subclasses(sys.modules["fastai.optimizer"]._BaseOptimizer)
-    objects = gc.get_objects()
+    objects = _live_objects()
     live = list(compress(objects, map(kinds.__contains__, map(type, objects))))
     wrapped = {id(vars(each).get("opt")) for each in live}
     outermost = [_with_param_lists(each) for each in live if id(each) not in wrapped]

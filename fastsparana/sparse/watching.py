@@ -34,7 +34,7 @@ def _observed_call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any
         # The projection is hidden inside this function, so it gets an identity, and we project afterwards.
         weight, bias = args[_OUT_WEIGHT : _OUT_WEIGHT + 2]
         identity = torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device)
-        unprojected = (*args[:_OUT_WEIGHT], identity, None, *args[_OUT_WEIGHT + 2 :])
+        unprojected: Any = (*args[:_OUT_WEIGHT], identity, None, *args[_OUT_WEIGHT + 2 :])
         heads, attention = func(*unprojected, **kwargs)
         return F.linear(heads, weight, bias), attention
     plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.plain, (args, kwargs))

@@ -64,7 +64,7 @@ def learner(model, bs=16, xy=None, loss_func=None, **options):
 
 
 def ensemble(modelfn, n=2, **options):
-    model = DataParallelEnsembleModule(n, modelfn)
+    model = DataParallelEnsembleModule(n, modelfn, backend="batched")
     cbs = [EnsembleCallback(), *options.pop("cbs", [])]
     return learner(model, loss_func=DPEMLoss(cross_entropy), cbs=cbs, **options)
 

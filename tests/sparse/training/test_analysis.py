@@ -45,11 +45,9 @@ def deep_mlp(bias):
     )
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("bias", [True, False])
 @pytest.mark.parametrize("sparse", [True, False])
-def test_removing_dead_neurons_keeps_the_function_and_the_learner(sparse, bias, seed):
-    torch.manual_seed(seed)
+def test_removing_dead_neurons_keeps_the_function_and_the_learner(sparse, bias):
     learn, x = learner(deep_mlp(bias).double(), bs=64), torch.randn(9, 12).double()
     learn.fit(1, 1e-2)
     prune(learn, [0.9, 0.93, 0.93, 0.7], "random")

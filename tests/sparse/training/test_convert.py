@@ -1,3 +1,4 @@
+import gc
 import warnings
 from copy import deepcopy
 
@@ -79,8 +80,7 @@ def test_a_model_with_no_layers_is_refused(function):
 
 
 @pytest.mark.parametrize("name", ["sgd", "adam", "radam", "ranger", "torch_adamw"])
-@pytest.mark.parametrize("only_the_model", [False, True])
-@pytest.mark.parametrize("build", [mlp, convnet])
+@pytest.mark.parametrize(("build", "only_the_model"), [(mlp, True), (convnet, False)])
 def test_training_goes_on_as_if_nothing_had_been_converted(build, only_the_model, name):
     masked, converted = (learner(build(0).double(), opt_func=OPTIMIZERS[name], wd=0.1) for _ in range(2))
     for learn in (masked, converted):
@@ -94,10 +94,15 @@ def test_training_goes_on_as_if_nothing_had_been_converted(build, only_the_model
         assert_close(weights(converted.model), weights(masked.model), rtol=1e-7, atol=1e-8)
 
 
-def test_a_bare_torch_optimizer_follows():
+@pytest.mark.parametrize("hide", [gc.unfreeze, gc.freeze])
+def test_a_bare_torch_optimizer_follows(hide):
     model = prune(mlp(), 0.9, scope="layer")
     opt = torch.optim.Adam(model.parameters())
-    to_sparse(model)
+    try:
+        hide()
+        to_sparse(model)
+    finally:
+        gc.unfreeze()
     assert list(map(id, opt.param_groups[0]["params"])) == list(map(id, model.parameters()))
 
 

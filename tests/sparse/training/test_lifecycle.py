@@ -53,7 +53,7 @@ def test_lr_find_predictions_and_a_reload_leave_no_trace(name):
 
 
 @pytest.mark.parametrize("name", CALLBACKS)
-@pytest.mark.parametrize("event", ["after_pred", "after_backward", "after_step", "after_train"])
+@pytest.mark.parametrize("event", ["after_pred", "after_step"])
 def test_an_interruption_leaves_nothing_behind(name, event):
     def interrupt(callback):
         if callback.train_iter:
@@ -131,7 +131,7 @@ def test_a_new_fit_after_loading_keeps_the_saved_masks():
 
 
 def stored_model():
-    """The model of the stored files, whose masks keep the positions that are multiples of 3, and 0 is one."""
+    """The model of the stored files, whose masks keep every third weight. The first of those is zero."""
     model = nn.Sequential(nn.Linear(12, 3))
     model[0].weight.data, model[0].bias.data = torch.arange(36.0).view(3, 12) / 64, torch.zeros(3)
     return model

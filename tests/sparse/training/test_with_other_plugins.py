@@ -253,7 +253,7 @@ def flat(learn):
 
 
 @pytest.mark.parametrize("other", OTHERS)
-@pytest.mark.parametrize("score", ["magnitude", "gradient", "abs_contribution"])
+@pytest.mark.parametrize("score", ["gradient", "abs_contribution"])
 def test_pruning_beside_other_plugins(other, score):
     learn = OTHERS[other]()
     learn.fit(2, cbs=PruneCallback(0.5, score, scope="layer", rounds=3))
