@@ -59,7 +59,7 @@ METHODS = {
 
 
 def digits(split):
-    yield moving_digits(2400), moving_digits(1200, split), {}
+    return moving_digits(2400), moving_digits(1200, split), {}
 
 
 class ActionClips:
@@ -82,21 +82,23 @@ class ActionClips:
 
 
 def weizmann(split):
-    """Three folds, each holding out three of the nine people. Nothing is tuned on this set, so it has one split."""
+    """Six people against the other three. For tuning, four of the six against the other two."""
     data = np.load(data_file("weizmann4.npz"))
     grey = F.avg_pool2d(torch.from_numpy(data["frames"]).float().mean(-1)[:, None], 2)
-    videos = [(video - video.mean()) / video.std() for video in grey.split(np.diff(data["offsets"]).tolist())]
+    # Without its mean frame, a video shows the motion and little of the person or the wall.
+    videos = [video - video.mean(0) for video in grey.split(np.diff(data["offsets"]).tolist())]
+    videos = [video / video.std() for video in videos]
     labels = torch.from_numpy(data["labels"])
-    for fold in range(3):
-        held_out = data["subjects"] // 3 == fold
-        train, test = (
-            ActionClips([videos[i] for i in members], labels[members], mirrored)
-            for members, mirrored in ((np.flatnonzero(~held_out), True), (np.flatnonzero(held_out), False))
-        )
-        yield train, test, {"n_classes": 4}
+    people = data["subjects"]
+    seen, held_out = (people < 6, people >= 6) if split == "test" else (people < 4, people // 2 == 2)
+    train, test = (
+        ActionClips([videos[i] for i in members], labels[members], mirrored)
+        for members, mirrored in ((np.flatnonzero(seen), True), (np.flatnonzero(held_out), False))
+    )
+    return train, test, {"n_classes": 4}
 
 
-DATA = {"digits": (digits, 5), "weizmann": (weizmann, 8)}
+DATA = {"digits": (digits, 5), "weizmann": (weizmann, 10)}
 
 
 @torch.no_grad()
@@ -131,18 +133,18 @@ def plot_similarity(similarity, title, path):
 
 
 def main(name, seeds, split, methods, plot):
-    folds, epochs = list(DATA[name][0](split)), DATA[name][1]
+    data, epochs = DATA[name][0](split), DATA[name][1]
     scores, similarity = defaultdict(list), defaultdict(list)
     for seed in range(seeds):
         reference = []
         for method in methods:
             start = time.process_time()
-            accuracies, grams = zip(*(train(method, seed, *fold, epochs) for fold in folds), strict=True)
-            scores[method].append(100 * np.average(accuracies, weights=[len(fold[1]) for fold in folds]))
+            score, grams = train(method, seed, *data, epochs)
+            scores[method].append(100 * score)
             if method == "ordinary":
-                reference = torch.stack(grams)
+                reference = grams
             elif len(reference):
-                similarity[method].append((torch.stack(grams) * reference).sum(-1).mean(0))
+                similarity[method].append((grams * reference).sum(-1))
             print(
                 f"seed {seed}, {method}: {scores[method][-1]:.1f}% in {time.process_time() - start:.0f} s", flush=True
             )
@@ -166,7 +168,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", choices=DATA)
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--split", choices=("valid", "test"), default="test", help="of the digits; tune on valid")
+    parser.add_argument("--split", choices=("valid", "test"), default="test", help="settings are chosen on valid")
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     parser.add_argument("--plot", help="where to save the plot of CKA")
     arguments = parser.parse_args()

@@ -9,6 +9,7 @@ __all__ = []
 from typing import Any
 
 import torch
+from fastai.callback import progress, schedule  # noqa: F401  (they add methods to Learner)
 from fastai.data.core import DataLoaders
 from fastai.layers import TimeDistributed
 from fastai.learner import Learner

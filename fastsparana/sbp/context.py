@@ -25,8 +25,8 @@ from fastsparana.sbp.draws import generator_fingerprint
 from fastsparana.sbp.frames import keep_frames
 from fastsparana.sbp.layouts import Layout, clip_shape
 from fastsparana.sbp.passes import ForwardPass, recall
-from fastsparana.sbp.picks import explained
-from fastsparana.sbp.replay import Snapshot, check_repeated, in_backward, tensors_of, without_graph
+from fastsparana.sbp.picks import check_repeated, explained
+from fastsparana.sbp.replay import Snapshot, in_backward, tensors_of, without_graph
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
     Modules,
@@ -201,7 +201,7 @@ class Engine:
 
         try:
             self._clock = clock
-            with override_forward(module.module, one_call):
+            with override_forward(module.module, _eager(one_call)):
                 output = forward(*args, **kwargs)
         finally:
             self._clock = outer

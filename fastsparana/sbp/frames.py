@@ -20,8 +20,8 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastsparana.sbp.draws import Choice
 from fastsparana.sbp.layouts import Layout
-from fastsparana.sbp.picks import Pick, explained
-from fastsparana.sbp.replay import Recording, Snapshot, check_repeated, defer, graft, tensors_of, without_graph
+from fastsparana.sbp.picks import Pick, check_repeated, explained
+from fastsparana.sbp.replay import Recording, Snapshot, defer, graft, tensors_of, without_graph
 from fastsparana.sbp.tape import BlankTape, TapeNeededError
 
 _ADVICE = (
@@ -179,7 +179,7 @@ def _recorded(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool
     if inputs is None:
         call.choice.tell("features", call.layout.norms(outputs))
         inputs = encoder.part(encoder.inputs, call.pick())
-    with explained(call.name, _ADVICE), recording.replaying(pick := call.pick()):
+    with explained(call.name, _ADVICE), recording.replaying(pick := call.pick(), check):
         kept = encoder(inputs)
         if check:
             _check_all(outputs, kept, pick)
@@ -202,7 +202,7 @@ def _deferred(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool
         pick = call.pick()
         if not pick.index.numel():
             return []
-        with explained(call.name, _ADVICE), call.scope(), recording.replaying(pick, swaps):
+        with explained(call.name, _ADVICE), call.scope(), recording.replaying(pick, check, swaps):
             kept = encoder(encoder.part(inputs, pick))
             if expected is not None:
                 _check_all(expected, kept, pick)

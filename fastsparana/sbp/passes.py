@@ -109,7 +109,15 @@ class ForwardPass:
             return None
         choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)
         call = TokenCall(
-            repr(site.name), choice, site.ratio, self.settings.rescale, axis, class_tokens, units, self.scope
+            repr(site.name),
+            choice,
+            site.ratio,
+            self.settings.rescale,
+            axis,
+            len(x) if axis else 1,
+            class_tokens,
+            units,
+            self.scope,
         )
         self.calls[site.name] = call
         return call

@@ -85,3 +85,17 @@ class Pick:
         if kept.shape != tuple(shape):
             raise NotSeparableError(f"a tensor of shape {tuple(full.shape)} became one of shape {tuple(shape)}")
         return kept
+
+# %% ../../nbs/api/sbp/picks.ipynb #e6c03ada
+def check_repeated(first: Tensor, second: Tensor) -> None:
+    "Raise unless two passes agree up to rounding."
+    if not first.is_floating_point():
+        return
+    kind = first.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else first.dtype
+    # A GPU may multiply float32 with the precision of float16.
+    epsilon = max(torch.finfo(dtype).eps, torch.finfo(first.dtype).eps, 1e-3 if kind != "cpu" else 1e-7)
+    first, second = (each.detach().as_subclass(Tensor).float() for each in (first, second))
+    error, size = (first - second).norm(), first.norm()
+    if error > epsilon**0.5 * 2 * size + 1e-12:
+        raise NotSeparableError(f"its values changed by {error / size:.1%} when it ran on the kept part alone")

@@ -20,7 +20,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils._pytree import tree_leaves
 
 from fastsparana.overrides import override_attribute
-from fastsparana.sbp.picks import NotSeparableError, Pick, plain, typed_like
+from fastsparana.sbp.picks import Pick, plain, typed_like
 from fastsparana.sbp.tape import Playback, Tape
 
 # %% ../../nbs/api/sbp/replay.ipynb #5b3e859a
@@ -126,8 +126,12 @@ class Recording:
             yield
 
     @contextmanager
-    def replaying(self, pick: Pick, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
-        with torch.enable_grad(), self.autocast(), self._resumed(Playback(self.tape, pick), self.python_random, swaps):
+    def replaying(self, pick: Pick, check: bool, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
+        with (
+            torch.enable_grad(),
+            self.autocast(),
+            self._resumed(Playback(self.tape, pick, check), self.python_random, swaps),
+        ):
             yield
 
     @contextmanager
@@ -162,20 +166,6 @@ class Recording:
 # %% ../../nbs/api/sbp/replay.ipynb #736bd692
 def tensors_of(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def check_repeated(first: Tensor, second: Tensor) -> None:
-    "Raise unless two passes agree up to rounding."
-    if not first.is_floating_point():
-        return
-    kind = first.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else first.dtype
-    # A GPU may multiply float32 with the precision of float16.
-    epsilon = max(torch.finfo(dtype).eps, torch.finfo(first.dtype).eps, 1e-3 if kind != "cpu" else 1e-7)
-    first, second = (each.detach().as_subclass(Tensor).float() for each in (first, second))
-    error, size = (first - second).norm(), first.norm()
-    if error > epsilon**0.5 * 2 * size + 1e-12:
-        raise NotSeparableError(f"its output changed by {error / size:.1%} when it ran on the kept part alone")
 
 
 def graph_nodes(tensors: Sequence[Tensor], stop: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:

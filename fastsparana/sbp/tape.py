@@ -22,16 +22,24 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastsparana.sbp.picks import NotSeparableError, Pick, plain, typed_like
+from fastsparana.sbp.picks import NotSeparableError, Pick, check_repeated, plain, typed_like
 
 aten = torch.ops.aten
+_FEW_SAMPLES = 256
 
 # %% ../../nbs/api/sbp/tape.ipynb #4b778d21
 class _KeptBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, invstd: Tensor
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        mean: Tensor,
+        invstd: Tensor,
+        exact: Tensor | None,
     ) -> Tensor:
+        x = x if exact is None else torch.empty_like(x).copy_(exact)
         ctx.save_for_backward(x, weight, mean, invstd)
         return torch.native_batch_norm(x, weight, bias, mean, invstd**-2, False, 0.0, 0.0)[0]
 
@@ -48,7 +56,7 @@ class _KeptBatchNorm(torch.autograd.Function):
             drift = x.mean([0, *range(2, x.ndim)], dtype=mean.dtype) - mean
             constant = scale * invstd**2 * drift * grad_scale / (x.numel() / len(mean))
             grad_x += constant.view(-1, *[1] * (x.ndim - 2)).to(grad_x.dtype)
-        return grad_x, grad_scale if needs[1] else None, grad_bias if needs[2] else None, None, None
+        return grad_x, grad_scale if needs[1] else None, grad_bias if needs[2] else None, None, None, None
 
 # %% ../../nbs/api/sbp/tape.ipynb #3ffc0577
 class _Bits:
@@ -87,7 +95,7 @@ class Tape:
     "The random tensors and BatchNorm statistics of one pass."
 
     noise: list[tuple[Any, list[Tensor | _Bits]]] = field(default_factory=list)
-    statistics: list[tuple[Tensor, Tensor]] = field(default_factory=list)
+    statistics: list[tuple[Tensor, Tensor, Tensor | None]] = field(default_factory=list)
     unused: set[int] = field(default_factory=set)  # ids of tensors, each removed when the pass uses it
 
     @contextmanager
@@ -169,7 +177,9 @@ class _StatisticsRecorder(TorchFunctionMode):
             call[name] for name in ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
         )
         output, mean, invstd, *_ = aten._batch_norm_impl_index(x, *ordered, torch.backends.cudnn.enabled)
-        self.tape.statistics.append((plain(mean), plain(invstd)))
+        self.tape.statistics.append(
+            (plain(mean), plain(invstd), plain(x).clone() if x.numel() <= _FEW_SAMPLES * x.shape[1] else None)
+        )
         return output
 
 # %% ../../nbs/api/sbp/tape.ipynb #46692211
@@ -179,6 +189,7 @@ class Playback:
 
     tape: Tape
     pick: Pick
+    check: bool = False
     noise_used: int = 0
     statistics_used: int = 0
 
@@ -199,7 +210,7 @@ class Playback:
             each.unpacked() if isinstance(each, _Bits) else each for each in self.tape.noise[self.noise_used - 1][1]
         ]
 
-    def next_statistics(self) -> tuple[Tensor, Tensor]:
+    def next_statistics(self) -> tuple[Tensor, Tensor, Tensor | None]:
         if self.statistics_used == len(self.tape.statistics):
             raise NotSeparableError("it called BatchNorm more often the second time")
         self.statistics_used += 1
@@ -233,6 +244,10 @@ class _StatisticsPlayer(TorchFunctionMode):
         call = _batch_norm_arguments(function, args, kwargs or {})
         if call is None:
             return _call_unfused_if_dropping(function, args, kwargs or {})
-        x, statistics = call["input"], self.playback.next_statistics()
-        affine = (None if call[name] is None else call[name].to(statistics[0].dtype) for name in ("weight", "bias"))
-        return typed_like(_KeptBatchNorm.apply(plain(x), *affine, *statistics), x)
+        x, (mean, invstd, exact) = call["input"], self.playback.next_statistics()
+        if exact is not None:
+            exact = self.playback.pick.take_like(exact, x.shape)
+            if self.playback.check:
+                check_repeated(exact, x)
+        affine = (None if call[name] is None else call[name].to(mean.dtype) for name in ("weight", "bias"))
+        return typed_like(_KeptBatchNorm.apply(plain(x), *affine, mean, invstd, exact), x)

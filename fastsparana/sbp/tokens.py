@@ -17,8 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from fastsparana.sbp.draws import Choice, Draw
-from fastsparana.sbp.picks import Pick, explained
-from fastsparana.sbp.replay import Recording, check_repeated, defer
+from fastsparana.sbp.picks import Pick, check_repeated, explained
+from fastsparana.sbp.replay import Recording, defer
 
 _ADVICE = (
     "A pointwise branch must treat each token alone, and at_kept must give its branch's output at the kept tokens, "
@@ -35,6 +35,7 @@ class TokenCall:
     ratio: float
     rescale: bool
     axis: int  # of the tokens, once a grid of them is flattened
+    batch: int  # the length of the axis before them, if there is one
     class_tokens: int  # at the start, and always kept
     units: Tensor  # for each other token, its index among the things that the sampler chooses from
     scope: Callable[[], AbstractContextManager[Any]]  # entered again when the backward pass repeats a branch
@@ -46,7 +47,7 @@ class TokenCall:
         chances[kept.index[0]] = kept.probability[0]
         chances = torch.cat([chances.new_ones(self.class_tokens), chances[self.units]])
         index = chances.nonzero().T
-        return Pick(len(chances), index, 1 / chances[index] if self.rescale else None, self.axis)
+        return Pick(len(chances), index, 1 / chances[index] if self.rescale else None, self.axis, self.batch)
 
     def flat(self, x: Tensor) -> Tensor:
         return x.flatten(1, -2) if x.ndim > 3 else x
@@ -129,7 +130,11 @@ class BlockBranches:
             inputs: Sequence[Tensor], swaps: dict[int, Tensor], grads: Sequence[Tensor]
         ) -> list[tuple[Tensor, Tensor]]:
             call.observe("gradients", grads[0])
-            with explained(call.name, _ADVICE), call.scope(), recording.replaying(call.pick, swaps):
+            with (
+                explained(call.name, _ADVICE),
+                call.scope(),
+                recording.replaying(call.pick, expected is not None, swaps),
+            ):
                 kept = again(*inputs)
                 if expected is not None:
                     check_repeated(call.pick.take_like(expected, kept[..., :4].shape), kept[..., :4])

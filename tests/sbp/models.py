@@ -87,8 +87,8 @@ def timm_vit(p, **options):
 
 def swin(p, attention_dropout=None):
     rates = {"dropout": p, "attention_dropout": p if attention_dropout is None else attention_dropout}
-    model = SwinTransformer3d([2, 2, 2], 4, [2, 4], [2, 2], [4, 3, 3], stochastic_depth_prob=p, num_classes=3, **rates)
-    return model, image(2, 3, 16, 14, 10)
+    model = SwinTransformer3d([2, 2, 2], 4, [2, 4], [2, 2], [4, 3, 2], stochastic_depth_prob=p, num_classes=3, **rates)
+    return model, image(2, 3, 16, 8, 4)
 
 
 def encoder_stack(p, **options):

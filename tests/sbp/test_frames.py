@@ -119,7 +119,7 @@ def test_pythons_random_numbers_are_replayed():
 @pytest.mark.parametrize("frozen_norm", [False, True])
 def test_resnet(frozen_norm):
     model = nn.Sequential(TimeDistributed(resnet18(num_classes=4).train(not frozen_norm)), nn.ReLU(inplace=True))
-    assert_matches_oracle(model, [torch.randn(1, 8, 3, 16, 16)], tolerance=1e-7)
+    assert_matches_oracle(model, [torch.randn(1, 4, 3, 16, 16)], tolerance=1e-7)
 
 
 def folded(self, x):
@@ -350,3 +350,13 @@ def test_low_precision_and_channels_last(dtype):
         found = step(model, [x])["grads"]["0.module.4.weight"]
     wanted = step(plain, [x])["grads"]["0.module.4.weight"]
     assert (found - wanted).norm() < 20 * torch.finfo(dtype).eps * wanted.norm()
+
+
+def test_rounding_errors_do_not_grow_where_batchnorm_has_few_samples():
+    torch.set_default_dtype(torch.float32)
+    layers = [each for _ in range(30) for each in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())]
+    model, x, seen = TimeDistributed(nn.Sequential(*layers)), torch.randn(1, 2, 64), []
+    model.module[-1].register_forward_hook(lambda module, args, output: seen.append(output))
+    with stochastic_backprop(model) as sbp:
+        model(x)
+    assert_same(seen[1], seen[0][sbp.kept[""][0]], 1e-4)
