@@ -2,7 +2,7 @@
 
 python benchmarks/tree_accuracy.py [rnn rntn lstm child_sum pretrained] [--glove FILE]
 
-Without --glove, "pretrained" takes DistilBERT's input embeddings, and needs huggingface_hub, safetensors and tokenizers.
+Without --glove, "pretrained" takes DistilBERT's input embeddings, with huggingface_hub, safetensors and tokenizers 1.
 """
 
 import argparse
@@ -21,21 +21,23 @@ from fastsparana.tree.metrics import node_accuracy, root_accuracy
 from fastsparana.tree.sst import read_sst
 from fastsparana.tree.vectors import WordVectors, read_word_vectors
 
-EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 8}
+EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 6}
 
 
 def distilbert_vectors(words):
-    """Each word's vector is the mean of the input embeddings of its pieces."""
+    """Each word's vector is the mean of the input embeddings of its pieces, centred and scaled to about GloVe's size."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
     from tokenizers import Tokenizer
 
     name = "distilbert/distilbert-base-uncased"
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json")).compile()
     with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as weights:
         table = weights.get_tensor("distilbert.embeddings.word_embeddings.weight")
     pieces = tokenizer.encode_batch(words, add_special_tokens=False)
-    return WordVectors(words, torch.stack([table[each.ids].mean(0) for each in pieces]))
+    matrix = torch.stack([table[each.ids].mean(0) for each in pieces])
+    matrix -= matrix.mean(0)
+    return WordVectors(words, matrix * 0.4 / matrix.std())
 
 
 def pretrained_vectors(archive, glove):

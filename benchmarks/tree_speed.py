@@ -3,7 +3,7 @@
 python benchmarks/tree_speed.py {rnn,lstm,cells,batch-sizes,loading} [--rounds N] [--bs N ...]
 
 An epoch includes making the batches, dropout, the loss and the optimizer, and leaves out validation and the progress
-bar. The baselines get the same loader, loss and row-wise AdaGrad as ours, so only the network differs.
+bar. The baselines get the same Learner, loader, loss and row-wise AdaGrad as ours, so only the network differs.
 """
 
 import argparse
@@ -14,13 +14,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback, CancelValidException
-from fastai.learner import Learner
 from harness import data_file, hardware, interleaved_medians, print_table
 
 from fastsparana.demo.listops import RecursiveModel
 from fastsparana.tree.data import TreeDataLoaders
 from fastsparana.tree.formats import write_trees
-from fastsparana.tree.learner import tree_learner_args, tree_model
+from fastsparana.tree.learner import TreeLearner, tree_learner_args, tree_model
 from fastsparana.tree.levels import first_part
 from fastsparana.tree.sst import read_sst
 
@@ -29,7 +28,7 @@ SIZES = {"rnn": (35, 35), "rntn": (25, 25), "lstm": (300, 150), "child_sum": (30
 
 
 class PlainLevels(RecursiveModel):
-    """Level-wise batching as it is usually written: every leaf is computed, and each level is appended to the states."""
+    """Level-wise batching as it is usually written: every leaf is computed, and each level joins the states."""
 
     def forward(self, batch):
         layout, is_leaf = batch.layout, batch.node_rows < len(batch.words)
@@ -70,7 +69,7 @@ def epoch_of(dls, cell, network):
     model(x).sum().backward()  # loads the kernels
     model.zero_grad()
     model.embedding.sparse = True
-    learn = Learner(dls, model, **tree_learner_args(cell, cbs=Callback(before_validate=skip_validation)))
+    learn = TreeLearner(dls, model, **tree_learner_args(cell, cbs=Callback(before_validate=skip_validation)))
     learn.remove_cb(learn.progress).logger = lambda _: None
     return lambda: learn.fit(1)
 
@@ -130,7 +129,7 @@ def main():
         compare(splits, "lstm", args.bs or [25, 256], ["plain level-wise", "ours"], args.rounds)
     elif args.part == "cells":
         compare(splits, "rntn", args.bs or [25], ["plain level-wise", "ours"], args.rounds)
-        compare(splits, "child_sum", args.bs or [25], ["ours"], args.rounds)
+        compare(splits, "child_sum", args.bs or [25], ["own cell", "ours"], args.rounds)
     elif args.part == "batch-sizes":
         against_batch_size(splits, args.bs or [1, 4, 25, 128, 512, 2048, len(splits[0])], args.rounds)
     else:

@@ -3,13 +3,12 @@
 A BLAS call packs the weights again for each level, and that costs more than the product where a level has few nodes.
 """
 
-import math
 from typing import Any
 
 import numba
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from fastsparana.kernels.jit import Floats, helper, jit
 from fastsparana.kernels.vectors import LANES, at, load, multiply_add, splat, store
@@ -18,11 +17,11 @@ PANEL = 3 * LANES  # columns computed at once: with four rows, twelve registers 
 BLOCK = 128  # rows of a long matrix that are taken at once, to stay in the cache
 
 # NaN and infinity keep their meaning. Sums may be reordered, so that they run on vectors.
-vectorised = numba.njit(error_model="numpy", fastmath={"reassoc", "contract"}, no_cpython_wrapper=True, _nrt=False)
+_OPTIONS: Any = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "no_cpython_wrapper": True, "_nrt": False}
+vectorised: Any = numba.njit(**_OPTIONS)
 
 
-@intrinsic
-def start_of(typing: Any, array: Any) -> Any:
+def _start_of(typing: Any, array: Any) -> Any:
     """The pointer to a contiguous array's first element. The caller keeps the array alive."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -31,17 +30,21 @@ def start_of(typing: Any, array: Any) -> Any:
     return types.CPointer(array.dtype)(array), generate
 
 
+start_of: Any = intrinsic(_start_of)
+
+
+@register_jitable
 def padded(width: int) -> int:
     """`width` rounded up to whole panels."""
     return -(-width // PANEL) * PANEL
 
 
-def aligned(*shape: int) -> np.ndarray:
+@jit
+def aligned(size: int) -> np.ndarray:
     """An empty float32 array that starts on a cache line."""
-    size = math.prod(shape)
     spare = np.empty(size + 16, np.float32)
-    skip = -spare.__array_interface__["data"][0] % 64 // 4
-    return spare[skip : skip + size].reshape(shape)
+    skip = -np.int64(spare.ctypes.data) % 64 // 4
+    return spare[skip : skip + size]
 
 
 @helper

@@ -88,7 +88,7 @@ class TreeBatch:
         every_node: bool = False,  # Whether the model is to classify every node
     ) -> "TreeBatch":
         "A batch made without a `DataLoader`."
-        return EncodedTrees(trees, vocab).batch(np.arange(len(trees)), every_node)[0]
+        return EncodedTrees(trees, vocab.number).batch(np.arange(len(trees)), every_node)[0]
 
     @property
     def shape(self) -> tuple[int]:
@@ -104,6 +104,16 @@ class TreeBatch:
         if self.words.device == device:
             return self
         return replace(self, **{name: getattr(self, name).to(device) for name in ("words", "node_rows", "root_rows")})
+
+    def __getitem__(self, chosen: slice) -> "TreeBatch":
+        "A batch of some of the trees, as `Learner.summary` asks for."
+        if not isinstance(chosen, slice):
+            raise TypeError("A TreeBatch takes only slices. Its trees are in `trees`.")
+        word_rows = np.concatenate([np.arange(self.layout.n_words), self.layout.parent_words])
+        numbers = self.words.numpy(force=True)[word_rows[self.node_rows.numpy(force=True)]]
+        known = dict(zip(chain.from_iterable(tree.node_words for tree in self.trees), numbers.tolist(), strict=True))
+        encoded = EncodedTrees(self.trees, known.__getitem__)
+        return encoded.batch(np.arange(len(self.trees))[chosen], self.every_node)[0].to(self.device)
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -158,62 +168,26 @@ class NodeLabels:
 class EncodedTrees:
     "A list of trees as arrays with an entry for each node, from which any batch can be cut."
 
-    def __init__(self, trees: Sequence[Tree], vocab: WordVocab) -> None:
+    def __init__(self, trees: Sequence[Tree], number: Callable[[str], int]) -> None:
         self.trees = trees
-        self.sizes = np.array([tree.n_nodes for tree in trees], np.int64)
-        self.starts = np.cumsum(self.sizes) - self.sizes
+        sizes = [tree.n_nodes for tree in trees]
+        self.starts = np.cumsum([0, *sizes])
         words = list(chain.from_iterable(tree.node_words for tree in trees))
-        numbers = {word: -1 if word is None else vocab.number(word) for word in set(words)}
-        self.words = np.fromiter(map(numbers.__getitem__, words), np.int64, len(words))
-        levels = np.fromiter(chain.from_iterable(tree._nodes.levels() for tree in trees), np.int64, len(words))
-        self.levels = levels.astype(np.min_scalar_type(levels.max(initial=0)))  # short keys sort in linear time
-        parents = np.fromiter(chain.from_iterable(tree.parents for tree in trees), np.int64, len(words))
-        children = np.flatnonzero(parents >= 0)
-        parents = (parents + np.repeat(self.starts, self.sizes))[children]
-        self.arities = np.bincount(parents, minlength=len(words))
-        self.child_starts = np.cumsum(self.arities) - self.arities
-        self.steps_to_children = (children - parents)[np.argsort(parents, kind="stable")]
+        numbers = {word: -1 if word is None else number(word) for word in set(words)}
+        self.words = np.fromiter(map(numbers.__getitem__, words), np.int32, len(words))
+        self.levels = np.fromiter(chain.from_iterable(tree._nodes.levels() for tree in trees), np.int32, len(words))
+        parents = np.fromiter(chain.from_iterable(tree.parents for tree in trees), np.int32, len(words))
+        in_tree = np.arange(len(words)) - np.repeat(self.starts[:-1], sizes)
+        self.steps_up = np.where(parents < 0, 0, parents - in_tree).astype(np.int32)
 
     def batch(self, indices: Indices, every_node: bool) -> tuple[TreeBatch, Indices, Indices]:
         "The trees at `indices`, the positions of their nodes in this object's arrays, and of their roots among those."
-        if not len(indices):
+        from fastsparana.kernels.tree_batches import gather_nodes, lay_out
+
+        trees = [self.trees[i] for i in indices.tolist()]  # checks the indices, which the kernels do not
+        if not trees:
             raise ValueError("A batch needs at least one tree.")
-        sizes = self.sizes[indices]
-        ends = sizes.cumsum()
-        nodes = (self.starts[indices] - ends + sizes).repeat(sizes) + np.arange(ends[-1])
-        words, levels = self.words[nodes], self.levels[nodes]
-        worded = (words >= 0).nonzero()[0]
-        distinct, word_rows = _distinct(words[worded])
-        level_sizes = np.bincount(levels)
-        parents = levels.argsort(kind="stable")[level_sizes[0] :]
-        level_sizes[0] = len(distinct)
-
-        rows = np.full(len(nodes), -1)
-        rows[worded] = word_rows
-        parent_words = rows[parents]
-        rows[parents] = np.arange(len(distinct), len(distinct) + len(parents))
-
-        arities = self.arities[nodes[parents]]
-        child_starts = np.zeros(len(parents) + 1, np.int64)
-        arities.cumsum(out=child_starts[1:])
-        edges = (self.child_starts[nodes[parents]] - child_starts[:-1]).repeat(arities) + np.arange(child_starts[-1])
-        children = rows[parents.repeat(arities) + self.steps_to_children[edges]]
-        is_binary = len(worded) + len(parents) == len(nodes) and bool((arities == 2).all())
-
-        layout = Layout(level_sizes.cumsum(), child_starts, children, parent_words, is_binary)
-        tensors = map(torch.from_numpy, (distinct, rows, rows[ends - 1]))
-        batch = TreeBatch([self.trees[i] for i in indices.tolist()], *tensors, layout, every_node)  # type: ignore[call-arg, arg-type]
-        return batch, nodes, ends - 1
-
-
-def _distinct(numbers: Indices) -> tuple[Indices, Indices]:
-    "`np.unique` with the inverse, by a table where the numbers are small enough for that to be quicker."
-    size = int(numbers.max()) + 1
-    if size > 200 * len(numbers):
-        return np.unique(numbers, return_inverse=True)
-    present = np.zeros(size, bool)
-    present[numbers] = True
-    distinct = present.nonzero()[0]
-    table = np.empty(size, np.int64)
-    table[distinct] = np.arange(len(distinct))
-    return distinct, table[numbers]
+        nodes, roots = gather_nodes(indices % len(self.trees), self.starts)
+        distinct, rows, *layout = lay_out(nodes, self.words, self.levels, self.steps_up)
+        words, node_rows, root_rows = map(torch.from_numpy, (distinct, rows, rows[roots]))
+        return TreeBatch(trees, words, node_rows, root_rows, Layout(*layout), every_node), nodes, roots

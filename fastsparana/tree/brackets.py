@@ -276,6 +276,9 @@ class _Builder:
 
 def parse_brackets(text: str, labelled: bool | None) -> list[tuple[Nodes, Spellings]]:
     "Every tree in `text`. Raises `LineError`."
+    if "\xa0" in text and (pasted := re.search(r"[()]\xa0|\xa0\(", text)):
+        problem = "a no-break space touches a bracket. It separates nothing, so replace it with an ordinary space"
+        raise LineError(text.count("\n", 0, pasted.start()) + 1, problem)
     trees = list(_split_trees(text))
     if not trees:
         raise LineError(1, "it is empty, with no tree in it")

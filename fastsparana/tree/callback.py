@@ -43,8 +43,8 @@ def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
         each.grad = each.grad.coalesce() if each.grad is not None and each.grad.is_sparse else each.grad
     entries = [grad._values() if grad.is_sparse else grad for each in parameters if (grad := each.grad) is not None]
     scale = (clip.max_norm / (nn.utils.get_total_norm(entries, clip.norm_type) + 1e-6)).clamp(max=1.0)
-    for each in entries:
-        each.mul_(scale)
+    for values in entries:
+        values.mul_(scale)
 
 # %% ../../nbs/api/tree/callback.ipynb #92183d83
 class TreeCallback(ScopedCallback):
@@ -58,33 +58,32 @@ class TreeCallback(ScopedCallback):
         learn, model = self.learn, module_tree(self.learn.model)
         with ExitStack() as stack:
             if isinstance(model, TreeModel) and type(table := model.embedding) is nn.Embedding:
-                by_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
+                takes_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
+                by_rows = takes_rows and model is learn.model  # torch's parallel wrappers expect dense gradients
                 # An ensemble adds its members' sparse gradients into one that is dense.
-                is_single = ensemble_of(learn.model) is None
-                if by_rows or not is_single:
+                if by_rows or ensemble_of(learn.model) is not None:
                     stack.enter_context(override_attribute(table, "sparse", True))
                 elif table.weight.grad is not None and not table.sparse:
                     table.weight.grad = table.weight.grad.to_dense()  # left by an unfinished accumulation
-                for clip in (each for each in learn.cbs if by_rows and is_single and type(each) is GradientClip):
+                for clip in (each for each in learn.cbs if by_rows and type(each) is GradientClip):
                     stack.enter_context(override_attribute(clip, "before_step", partial(_clip_gradients, model, clip)))
             yield
 
-    def __call__(self, event_name: str) -> Any:
-        # fastai looks for each missing event on the Learner and then on the model, which shows in a step this short.
-        return super().__call__(event_name) if hasattr(type(self), event_name) else None
-
     def after_loss(self) -> None:
         learn = self.learn
-        vars(self)["node_results"] = None
+        self._set_aside(None)
         if learn.training and not getattr(vars(learn).get("recorder"), "train_metrics", False):
             return
         labels = next(iter(learn.yb), None)
         if isinstance(labels, NodeLabels) and torch.is_tensor(learn.pred) and len(learn.pred) == len(labels.nodes):
             labels = labels.to(learn.pred.device)
-            self.node_results = learn.pred.detach(), labels
+            self._set_aside((learn.pred.detach(), labels))
             if isinstance(learn.dl, list):  # `show_results`, which draws the batch next
                 learn.xb[0].predicted = mean_of_members(learn.pred).argmax(-1)
             learn.pred, learn.yb = learn.pred[labels.root_positions], (labels.roots,)
 
+    def _set_aside(self, results: tuple[Tensor, NodeLabels] | None) -> None:
+        object.__setattr__(self, "node_results", results)  # a Callback's own would first search the Learner
+
     def after_fit(self) -> None:
-        self.node_results = None  # so that an export holds no batch
+        self._set_aside(None)  # so that an export holds no batch

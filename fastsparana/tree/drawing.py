@@ -8,8 +8,8 @@ __all__ = []
 # %% ../../nbs/api/tree/drawing.ipynb #700755ce
 import html
 import unicodedata
-import zlib
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 from fastsparana.tree.structure import Nodes
@@ -36,15 +36,13 @@ _SENTIMENTS = ("0", "1", "2", "3", "4")
 
 def _colours(labels: Sequence[str | None], classes: Sequence[str] | None) -> dict[str | None, str]:
     names = list(classes) if classes is not None else sorted({label for label in labels if label is not None})
-    colours: dict[str | None, str] = {
-        label: _DISTINCT[zlib.crc32(ascii(label).encode()) % len(_DISTINCT)] for label in set(labels)
-    }
+    colours: dict[str | None, str] = dict.fromkeys(labels, _SCALE[2])
     if set(names) <= set(_SENTIMENTS):
         colours.update(zip(_SENTIMENTS, _SCALE, strict=True))
     elif set(names) <= set(_POLAR):
         colours.update(_POLAR.items())
-    elif classes is not None:
-        colours.update((name, _DISTINCT[i % len(_DISTINCT)]) for i, name in enumerate(names))
+    else:
+        colours.update(zip(names, cycle(_DISTINCT)))
     return colours | {None: "#ffffff"}
 
 # %% ../../nbs/api/tree/drawing.ipynb #074e3493

@@ -9,9 +9,11 @@ __all__ = ['tree_model', 'tree_learner_args', 'tree_learner']
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
+from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import get_c
 from fastai.learner import Learner
@@ -20,6 +22,7 @@ from fastcore.foundation import L
 from torch import nn
 
 from fastsparana.members import module_tree
+from fastsparana.tree.batch import TreeBatch
 from fastsparana.tree.callback import TreeCallback
 from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 from fastsparana.tree.loader import TreeDL, labelled_trees
@@ -28,6 +31,10 @@ from fastsparana.tree.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
 from fastsparana.tree.vectors import WordVectors
+
+_BATCH_EVENTS = {
+    f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step", "pred", "loss")
+}
 
 # %% ../../nbs/api/tree/learner.ipynb #f93d071c
 @dataclass(frozen=True)
@@ -39,18 +46,20 @@ class _Recipe:
     hidden_sz: int
     dropout: float
     emb_dropout: float
-    lr: float = 0.05
-    wd: float = 0.0
-    emb_std: float = 0.1
+    lr: float
+    word_lr_scale: float  # the word vectors' rate over the others'
+    initial_sum: float
+    word_initial_sum: float
+    emb_std: float
 
 
 _RECIPES = {
-    "rnn": _Recipe(RvNNCell, 35, 35, dropout=0.2, emb_dropout=0.2),
-    "rntn": _Recipe(RNTNCell, 25, 25, dropout=0.2, emb_dropout=0.2, lr=0.02),
-    "lstm": _Recipe(TreeLSTMCell, 300, 150, dropout=0.5, emb_dropout=0.5),
-    "child_sum": _Recipe(ChildSumCell, 300, 150, dropout=0.5, emb_dropout=0.5),
+    "rnn": _Recipe(RvNNCell, 35, 35, 0.1, 0.4, 0.025, 4.0, 0.1, 1e-3, 0.02),
+    "rntn": _Recipe(RNTNCell, 25, 25, 0.1, 0.3, 0.03, 2.0, 10.0, 1e-3, 0.02),
+    "lstm": _Recipe(TreeLSTMCell, 300, 150, 0.5, 0.5, 0.05, 1.0, 0.0, 0.0, 0.1),
 }
-_OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0)
+_RECIPES["child_sum"] = replace(_RECIPES["lstm"], cell=ChildSumCell)
+_OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0, emb_std=0.1)
 
 
 def _recipe(cell: Any) -> _Recipe:
@@ -116,9 +125,36 @@ def tree_learner_args(
     recipe = _recipe(cell)
     defaults: dict[str, Any] = {"splitter": _words_and_rest}
     if "opt_func" not in kwargs:
-        own_groups = "splitter" in kwargs
-        defaults |= {"opt_func": partial(Adagrad, wd=0.0 if own_groups else [0.0, recipe.wd]), "lr": recipe.lr}
+        by_group = {
+            "initial_sum": [recipe.word_initial_sum, recipe.initial_sum],
+            "lr_scale": [recipe.word_lr_scale, 1.0],
+        }
+        options = {"initial_sum": recipe.initial_sum} if "splitter" in kwargs else by_group
+        defaults |= {"opt_func": partial(Adagrad, **options), "lr": recipe.lr}
     return defaults | kwargs | {"cbs": [TreeCallback(), *L(kwargs.get("cbs"))]}
+
+# %% ../../nbs/api/tree/learner.ipynb #f73e3da9
+class TreeLearner(Learner):
+    "A `Learner` without the look-ups that would take a third of an RvNN's step."
+
+    def __call__(self, event_name: Any) -> None:
+        if not (isinstance(event_name, str) and event_name in _BATCH_EVENTS):
+            super().__call__(event_name)
+            return
+        for callback in sorted(self.cbs.items, key=attrgetter("order")):
+            # fastai looks for each event that a callback lacks on the Learner, and then on the model.
+            kind = type(callback)
+            if hasattr(kind, event_name) or event_name in vars(callback) or kind.__call__ is not Callback.__call__:
+                callback(event_name)
+
+    def _set_device(self, batch: Any) -> Any:
+        if not isinstance(batch[0], TreeBatch):
+            return super()._set_device(batch)
+        device = next(self.model.parameters()).device
+        return tuple(each.to(device) for each in batch)
+
+    def _split(self, batch: Any) -> None:
+        self.xb, self.yb = batch[:1], batch[1:]
 
 # %% ../../nbs/api/tree/learner.ipynb #aee4f494
 def tree_learner(
@@ -131,7 +167,7 @@ def tree_learner(
     "A `Learner` for trees, with an optimizer and a rate that suit the cell."
     for_model = kwargs.keys() & {"vectors", "freeze_vectors", "dropout", "emb_dropout", "n_out"}
     model = tree_model(dls, cell, emb_sz, hidden_sz, **{name: kwargs.pop(name) for name in for_model})
-    return Learner(dls, model, **tree_learner_args(cell, **kwargs))
+    return TreeLearner(dls, model, **tree_learner_args(cell, **kwargs))
 
 # %% ../../nbs/api/tree/learner.ipynb #c409244d
 @patch

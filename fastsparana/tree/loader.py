@@ -31,6 +31,10 @@ def _find(items: Any, kind: type) -> Any:
     return next((tfm for tfm in items.tfms.fs if isinstance(tfm, kind)), None)
 
 
+def _acts(transform: Any) -> bool:
+    return type(transform) is not ToTensor and getattr(transform, "init_enc", None) is not noop
+
+
 class _Encoded:
     "The inputs and targets of some items as arrays."
 
@@ -41,7 +45,7 @@ class _Encoded:
                 "TreeBlock must be the first block, and the only input. With several targets pass n_inp=1."
             )
         trees = [tree.binarize() for tree in columns[0]] if words.binarize else columns[0]
-        self.trees = EncodedTrees(trees, words.word_vocab)
+        self.trees = EncodedTrees(trees, words.word_vocab.number)
         self.targets: list[Any] = []
         for column, items in zip(columns[1:], dataset.tls[1:], strict=True):
             if (classes := _find(items, TreeClasses)) is None:
@@ -76,6 +80,7 @@ class _Cache:
             rows = [row for _, row in items.iterrows()] if hasattr(items, "iterrows") else items
             self.encoded = _Encoded(dataset, [[each.tfms(row) for row in rows] for each in dataset.tls])
             self.items = items[:]
+            self.encoded.batch(np.zeros(1, np.int64))  # loads the kernels, which each worker would do again
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cache, ()
@@ -121,8 +126,8 @@ class TreeDL(TfmdDL):
 
     def _changes_items(self) -> bool:
         steps = [*self.after_item.fs, *self.before_batch.fs]
-        replaced = vars(self).keys() & {"create_item", "create_batch", "do_batch"}
-        return bool(replaced) or any(type(step) is not ToTensor and step.init_enc is not noop for step in steps)
+        replaced = vars(self).keys() & {"create_item", "create_batch", "create_batches", "do_batch", "sample"}
+        return bool(replaced) or any(map(_acts, steps))
 
     def before_iter(self) -> None:
         super().before_iter()
@@ -144,8 +149,19 @@ class TreeDL(TfmdDL):
         return _Encoded(self.dataset, list(zip(*samples, strict=True))).batch(np.arange(len(samples)))
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
-        for batch in super().__iter__():
+        if self.fake_l.num_workers or self.pin_memory or self._changes_items() or any(map(_acts, self.after_batch.fs)):
+            batches = super().__iter__()
+        else:
+            batches = self._cut_batches()
+        for batch in batches:
             yield tuple(batch) if self.device is None else tuple(each.to(self.device) for each in batch)
+
+    def _cut_batches(self) -> Iterator[tuple[Any, ...]]:
+        "What fastai's loop yields, without its work for each item and each batch."
+        self.randomize()
+        self.before_iter()
+        yield from map(self.do_batch, self.chunkify(iter(self.get_idxs())))
+        self.after_iter()
 
     def _decoded(self, position: int, value: Any) -> Any:
         items = self.dataset.tls[position]

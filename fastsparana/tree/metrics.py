@@ -24,24 +24,19 @@ class TreeLoss:
     def __init__(
         self,
         reduction: str = "mean",  # Over trees: "mean", "sum", or "none" for each tree's sum
-        root_weight: float = 1.0,  # How much a root counts beside any other node
     ) -> None:
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
-        self.reduction, self.root_weight = reduction, root_weight
+        self.reduction = reduction
 
     def __call__(self, logits: Tensor, target: NodeLabels | Tensor) -> Tensor:
         target = target.to(logits.device)
         classes = target.nodes if isinstance(target, NodeLabels) else target.as_subclass(Tensor)
         # With the classes first, torch's softmax runs along vectors of nodes rather than along a few classes.
         losses = F.nll_loss(logits.T.contiguous().log_softmax(0).T, classes, reduction="none")
-        if isinstance(target, NodeLabels):
-            roots = target.root_positions
-            if self.root_weight != 1:
-                losses = losses * torch.ones_like(classes, dtype=losses.dtype).index_fill_(0, roots, self.root_weight)
-            if self.reduction == "none":
-                trees = torch.bucketize(torch.arange(len(classes), device=roots.device), roots)
-                return losses.new_zeros(len(roots)).index_add(0, trees, losses)
+        if self.reduction == "none" and isinstance(target, NodeLabels):
+            trees = torch.bucketize(torch.arange(len(classes), device=classes.device), target.root_positions)
+            return losses.new_zeros(len(target)).index_add(0, trees, losses)
         if self.reduction == "none":
             return losses
         return losses.sum() / target.shape[0] if self.reduction == "mean" else losses.sum()

@@ -37,12 +37,13 @@ def _not_binary(batch: TreeBatch, cell: nn.Module) -> ValueError:
 def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     if not (training and p):
         return x
-    if not x.is_cpu or torch._C._are_functorch_transforms_active():
+    if not (x.is_cpu and x.dtype == torch.float32) or torch._C._are_functorch_transforms_active():
         return F.dropout(x, p)
-    # Four masks' worth of bits from each draw: torch's own dropout takes longer than the whole RvNN.
-    draws = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-    bits, dropped = draws.view(torch.int16)[: x.numel()].view(x.shape), min(round(p * 2**16), 2**16 - 1)
-    return x * (bits >= dropped - 2**15).view(torch.uint8).to(x.dtype).mul_(2**16 / (2**16 - dropped))
+    from fastsparana.kernels.tree_batches import fill_dropout_mask
+
+    mask = x.new_empty(x.shape)
+    fill_dropout_mask(mask.numpy().ravel(), float(p), int(torch.randint(2**62, ())))
+    return x * mask
 
 # %% ../../nbs/api/tree/model.ipynb #8a876489
 class TreeModel(nn.Module):
@@ -75,7 +76,7 @@ class TreeModel(nn.Module):
         if not (batch.layout.is_binary or takes_any_arity(self.cell)):
             raise _not_binary(batch, self.cell)
         vectors = _dropout(self.embedding(batch.words), self.emb_dropout, self.training)
-        states = run_fused(self.cell, vectors, batch.layout) if batch.layout.is_binary else None
+        states = run_fused(self.cell, vectors, batch.layout)
         return run_levels(self.cell, vectors, batch.layout) if states is None else states
 
     def node_states(self, batch: TreeBatch) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 # %% ../../nbs/api/tree/optimizer.ipynb #1539b0d0
 def _compilable(*tensors: Tensor) -> bool:
-    return all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in tensors)
+    return all(each.is_cpu and each.dtype is torch.float32 and each.is_contiguous() for each in tensors)
 
 
 def _step_all(weights: Tensor, sums: Tensor, grad: Tensor, kept: float, lr: float, eps: float) -> None:
@@ -31,8 +31,8 @@ def _step_rows(weights: Tensor, sums: Tensor, grad: Tensor, lr: float, eps: floa
     if _compilable(weights, sums, grad._values()):
         from fastsparana.kernels.tree_adagrad import update_rows
 
-        rows = grad._indices()[0].contiguous().numpy()
-        if update_rows(weights.numpy(), sums.numpy(), rows, grad._values().numpy(), lr, eps):
+        used = grad._indices()[0].contiguous().numpy()
+        if update_rows(weights.numpy(), sums.numpy(), used, grad._values().numpy(), lr, eps):
             return
     grad = grad.coalesce()
     rows = grad.indices()[0]
@@ -50,13 +50,14 @@ class Adagrad(Optimizer):
         lr: Any,  # Learning rate, or one for each group
         wd: Any = 0.0,  # Decoupled weight decay, or one for each group
         eps: float = 1e-8,  # Added to the root of the sum of squares
-        initial_sum: float = 0.0,  # Where the sums of squares start; above 0 it damps the first steps
+        initial_sum: Any = 0.0,  # Where the sums of squares start, or one for each group; it damps the first steps
+        lr_scale: Any = 1.0,  # A factor of the rate for each group, which holds whatever `fit` is given
     ) -> None:
-        super().__init__(params, [], lr=lr, wd=wd, eps=eps, initial_sum=initial_sum)
+        super().__init__(params, [], lr=lr, wd=wd, eps=eps, initial_sum=initial_sum, lr_scale=lr_scale)
 
     def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
         for group, hypers in zip(self.param_lists, self.hypers, strict=True):
-            yield from ((each, each.grad, hypers) for each in group if each.grad is not None)
+            yield from ((each, grad, hypers) for each in group if (grad := each.grad) is not None)
 
     def step(self, closure: None = None) -> None:
         if closure is not None:
@@ -70,7 +71,7 @@ class Adagrad(Optimizer):
                 raise ValueError(
                     f"The optimizer's state and its parameter have the shapes {shapes[0]} and {shapes[1]}."
                 )
-            lr, eps = float(hypers["lr"]), float(hypers["eps"])
+            lr, eps = float(hypers["lr"]) * hypers["lr_scale"], float(hypers["eps"])
             kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
             if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
                 _step_rows(weights if kept == 1 else weights.mul_(kept), state["sqr_sum"], grad.detach(), lr, eps)

@@ -45,6 +45,8 @@ class Tree:
     "An ordered tree of words and labels."
 
     __slots__ = ("_nodes", "_spellings")
+    _nodes: Nodes
+    _spellings: Spellings
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class Tree:
         words = (*(each for part in parts for each in part.node_words), word)
         labels = (*(each for part in parts for each in part.labels), _label_text(label))
         self._nodes = Nodes((*parents, -1), words, labels, word_order([*worded, root] if word else worded))
-        self._spellings: Spellings = {}
+        self._spellings = {}
 
     @classmethod
     def _of(cls, nodes: Nodes, spellings: Spellings | None = None) -> Self:
@@ -130,7 +132,7 @@ class Tree:
             items.extend(item if leaf is None else ())
             if len(items) > MAX_NODES:
                 raise ValueError(TOO_LARGE)
-        tags = [i.label() if isinstance(i, list) else i[1] if isinstance(i, tuple) else None for i in items]
+        tags = [i.label() if hasattr(i, "label") else i[1] if isinstance(i, tuple) else None for i in items]
         root, labels = unwrapped_labels(children, [_label_text(tag) for tag in tags])
         return cls._of(from_children(children, root, words, labels, ()))
 

@@ -114,6 +114,7 @@ def test_particular_forms():
         ("(1 (2 a) (2 b))\n()\n", 2, "holds no word"),
         (b"(1 a)\n(1 caf\xe9)\n", 2, "not UTF-8"),
         ("(1 a)".encode("utf-16"), 1, "not UTF-8"),
+        ("(1 a)\n(1\u00a0(2\u00a0a))", 2, "no-break space"),
         ("", 1, "empty"),
         ("\ufeff \n\n", 1, "empty"),
         ("3|3|0\n", 1, "read_parent_trees"),

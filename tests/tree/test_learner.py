@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback import hook  # noqa: F401  (adds Learner.summary)
 from fastai.callback.schedule import valley
 from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock
 from fastai.data.transforms import ColReader, IndexSplitter
@@ -103,6 +104,10 @@ def test_showing_and_interpreting(learn):
     assert f"predicted {learn.predict(worst)[0]}, actual {worst.label}" in plt.gcf().axes[0].get_title()
     interpretation.show_results([0, 3])
     assert len(plt.gcf().axes) == 4
+
+
+def test_summary_counts_the_parameters(learn):
+    assert f"Total params: {sum(each.numel() for each in learn.model.parameters()):,}" in learn.summary()
 
 
 def test_lr_find_leaves_the_model_as_it_was(learn):
@@ -232,10 +237,15 @@ def test_each_cell_learns(cell, root_only):
     assert learn.final_record[-1] > 0.9
 
 
-@pytest.mark.parametrize("cell", ["rnn", "lstm"])
-def test_a_chain_100000_deep_trains(cell):
+@pytest.fixture(scope="module")
+def chain_dls():
     tree = Tree.parse("(1 (0 a) " * 100_000 + "(0 b)" + ")" * 100_000)
-    learn = small_learner(cell, TreeDataLoaders.from_trees([tree], [tree]), metrics=node_accuracy)
+    return TreeDataLoaders.from_trees([tree], [tree])
+
+
+@pytest.mark.parametrize("cell", ["rnn", "rntn", "lstm", "child_sum"])
+def test_a_chain_100000_deep_trains(cell, chain_dls):
+    learn = small_learner(cell, chain_dls, metrics=node_accuracy)
     learn.fit(3)
     assert learn.recorder.values[-1][1] < learn.recorder.values[0][1]
 

@@ -15,7 +15,7 @@ from fastsparana.tree.tree import Tree
 from tests.tree.support import WORDS, GatedCell, random_trees, recursive_logits
 
 VOCAB = WordVocab([*WORDS[:25], *map(str, range(400))])
-BINARY = [RvNNCell, RNTNCell, TreeLSTMCell]
+CELLS = [RvNNCell, RNTNCell, TreeLSTMCell, ChildSumCell]
 
 
 def model_of(cell, emb_sz=None):
@@ -43,7 +43,7 @@ def assert_matches_recursion(model, trees, tolerance=2e-5):
         torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * scale, msg=name)
 
 
-@pytest.mark.parametrize("kind", BINARY)
+@pytest.mark.parametrize("kind", CELLS)
 @pytest.mark.parametrize(("emb_sz", "hidden_sz", "n_trees"), [(1, 1, 3), (7, 7, 70), (5, 24, 6), (35, 35, 9)])
 def test_compiled_cells_match_recursion(kind, emb_sz, hidden_sz, n_trees):
     model, trees = model_of(kind(emb_sz, hidden_sz)), random_trees(n_trees, seed=hidden_sz)
@@ -52,7 +52,7 @@ def test_compiled_cells_match_recursion(kind, emb_sz, hidden_sz, n_trees):
     assert_matches_recursion(model, trees)
 
 
-@pytest.mark.parametrize("kind", BINARY)
+@pytest.mark.parametrize("kind", CELLS)
 @pytest.mark.parametrize("n_threads", [1, 2])
 def test_compiled_cells_with_many_words_on_one_thread_or_two(kind, n_threads):
     threads = torch.get_num_threads()
@@ -63,7 +63,7 @@ def test_compiled_cells_with_many_words_on_one_thread_or_two(kind, n_threads):
         torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("kind", [*BINARY, ChildSumCell])
+@pytest.mark.parametrize("kind", CELLS)
 def test_called_cells_match_recursion_in_float64(kind):
     assert_matches_recursion(model_of(kind(4, 5)).double(), random_trees(15), tolerance=1e-12)
 
@@ -72,7 +72,8 @@ def test_called_cells_match_recursion_in_float64(kind):
 @pytest.mark.parametrize("head_words", [False, True])
 def test_child_sum_matches_recursion_on_any_tree(seed, head_words):
     trees = random_trees(6, seed, arities=(1, 2, 3, 7), head_words=head_words)
-    assert_matches_recursion(model_of(ChildSumCell(4, 5)), trees)
+    assert_matches_recursion(model_of(ChildSumCell(4, 5 + 12 * seed)), trees)
+    assert_matches_recursion(model_of(ChildSumCell(4, 5)).double(), trees, tolerance=1e-12)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -80,7 +81,7 @@ def test_a_users_cell_matches_recursion(seed):
     assert_matches_recursion(model_of(GatedCell(5), 5), random_trees(8, seed))
 
 
-@pytest.mark.parametrize("kind", [*BINARY, ChildSumCell])
+@pytest.mark.parametrize("kind", CELLS)
 def test_a_batch_of_single_words(kind):
     assert_matches_recursion(model_of(kind(4, 5)), random_trees(4, max_words=1))
 
@@ -92,7 +93,7 @@ def test_saturated_and_undefined_values_pass_through_the_kernels():
     assert run_fused(cell, vectors * torch.nan, layout)[2].isnan().all()
 
 
-@pytest.mark.parametrize("kind", BINARY)
+@pytest.mark.parametrize("kind", CELLS)
 def test_backward_can_run_twice(kind):
     model = model_of(kind(4, 4))
     loss = model(TreeBatch.from_trees(random_trees(5), VOCAB)).square().sum()
@@ -100,14 +101,18 @@ def test_backward_can_run_twice(kind):
     torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", BINARY)
+@pytest.mark.parametrize("kind", CELLS)
 def test_hooks_and_subclasses_are_not_bypassed(kind):
     batch, model = TreeBatch.from_trees(random_trees(5), VOCAB), model_of(kind(4, 5))
     plain = model(batch)
     for layer in (module for module in model.cell.modules() if isinstance(module, nn.Linear)):
         with layer.register_forward_hook(lambda module, inputs, output: output * 2):
             assert not torch.allclose(model(batch), plain)
-    model.cell.__class__ = type("Swapped", (kind,), {"forward": lambda self, a, b: kind.forward(self, b, a)})
+
+    def changed(self, first, second, *parents):
+        return kind.forward(self, first + 1, second, *parents) if parents else kind.forward(self, second, first)
+
+    model.cell.__class__ = type("Changed", (kind,), {"forward": changed})
     assert not torch.allclose(model(batch), plain)
 
 
@@ -142,7 +147,7 @@ def test_a_cell_whose_parents_differ_from_its_leaves_is_refused():
 def test_the_layout_of_any_selection_describes_its_trees(seed):
     trees = random_trees(12, seed, arities=(1, 2, 3), head_words=seed % 2)
     chosen = np.random.default_rng(seed).integers(12, size=1 + seed % 7)
-    batch = pickle.loads(pickle.dumps(EncodedTrees(trees, VOCAB).batch(chosen, every_node=True)[0]))
+    batch = pickle.loads(pickle.dumps(EncodedTrees(trees, VOCAB.number).batch(chosen, every_node=True)[0]))
     layout, rows = batch.layout, iter(batch.node_rows.tolist())
     assert batch.trees == [trees[i] for i in chosen]
     assert batch.words.tolist() == sorted({VOCAB.number(word) for tree in batch.trees for word in tree.words})
@@ -158,6 +163,7 @@ def test_the_layout_of_any_selection_describes_its_trees(seed):
         return row
 
     assert [check(tree) for tree in batch.trees] == batch.root_rows.tolist()
+    assert torch.equal(batch[-2:].words, TreeBatch.from_trees(batch.trees[-2:], VOCAB).words)
 
 
 def test_dropout_drops_its_fraction_and_keeps_the_mean():
