@@ -18,9 +18,9 @@ from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
 from fastsparana.ensemble.adapters import scales_loss
+from fastsparana.ensemble.attached import AttachedCallback
 from fastsparana.ensemble.batchnorm import norm_layers, recompute_batchnorm, running_statistics
 from fastsparana.ensemble.callback import (
-    AttachedCallback,
     EnsembleCallback,
     check_length,
     ensemble_callback_of,
@@ -53,12 +53,18 @@ class MemberAveraging(AttachedCallback):
         if callback is not None and callback._implied and not others:
             self.learn.remove_cb(callback)
 
+    @property
+    def _ensemble(self) -> Any:
+        return ensemble_callback_of(self.learn)
+
     def _prepare(self, model: DataParallelEnsembleModule) -> None:
         pass
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         model = ensemble_in(self.learn, type(self).__name__)
+        if self._ensemble is None:
+            raise RuntimeError(f"{type(self).__name__} needs the EnsembleCallback that was removed from this Learner.")
         self._prepare(model)
         if in_lr_find(self.learn) or self.learn.n_epoch == 0:
             yield
@@ -153,7 +159,7 @@ class AvgWeightsCallback(MemberAveraging):
                 MemberMean(model.stacked, across_ranks=False).through(self.rule, next(model.parameters()))
 
     def _data_sizes(self, n: int) -> list[int]:
-        callback, dataset = self.learn.ensemble, self.learn.dls.train.dataset
+        callback, dataset = self._ensemble, self.learn.dls.train.dataset
         if callback._data != "shared":
             return [len(share.items) for share in callback._shares()]
         return [len(source) for source in dataset.sources] if isinstance(dataset, DPEMDataset) else [1] * n
@@ -182,7 +188,7 @@ class AvgWeightsCallback(MemberAveraging):
         if self.every == "epoch" and not in_lr_find(learn):
             self._average()
         if self._averaged and self.bn_batches != 0 and norm_layers(learn, learn.model):
-            recompute_batchnorm(learn, learn.model, [learn.ensemble._train_loader()], self.bn_batches)
+            recompute_batchnorm(learn, learn.model, [self._ensemble._train_loader()], self.bn_batches)
             if self._leaves_members_equal() and self._just_averaged():
                 with torch.no_grad():
                     self._assign_mean(self._mean(), running_statistics(norm_layers(learn, learn.model)))

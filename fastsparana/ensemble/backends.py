@@ -64,11 +64,14 @@ class _Perceptron(TorchFunctionMode):
     def __init__(self, x: Tensor, stacks: Sequence[Tensor]) -> None:
         super().__init__()
         self.activations, self.stacks = {id(x): x}, {*map(id, stacks), id(None)}
+        self.records = torch.is_grad_enabled()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, known = kwargs or {}, self.activations
+        if torch.is_grad_enabled() != self.records:  # as inside an autograd.Function, whose backward pass is unknown
+            raise NotImplementedError("the model is not a perceptron")
         if func is F.linear and not kwargs and id(args[0]) in known and self.stacks.issuperset(map(id, args[1:])):
-            x, weight, bias = (*args, None)[:3]
+            x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             result = torch.bmm(weight, x) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x)
         elif func in _ELEMENTWISE and all(id(t) in known for t in (*args, *kwargs.values()) if isinstance(t, Tensor)):
             result = func(*args, **kwargs)

@@ -7,10 +7,11 @@ __all__ = []
 
 # %% ../../nbs/api/ensemble/batches.ipynb #520b0508
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+from fastcore.basics import fastuple
 from torch import Tensor
 from torch._C._functorch import _add_batch_dim, _remove_batch_dim
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
@@ -111,6 +112,21 @@ def member_outputs(output: Any, n: int) -> list[Any]:
         return map_tensors(lambda t: rows[id(t)][member], output)
 
     return [of_member(member) for member in range(n)]
+
+# %% ../../nbs/api/ensemble/batches.ipynb #f45f555a
+def marker_of(value: Any) -> Callable[[Any], Any] | None:
+    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
+    if isinstance(next(leaves(value), None), MemberBatch):
+        return partial(map_tensors, as_member_batch)
+    return type(value) if isinstance(value, fastuple) else None
+
+
+def marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
+    if not any(markers):
+        return tuple(values)
+    if len(values) != len(markers):
+        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
+    return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
 
 # %% ../../nbs/api/ensemble/batches.ipynb #b8588f9e
 @cache

@@ -12,29 +12,30 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import copy
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback, TrainEvalCallback
+from fastai.callback.core import TrainEvalCallback
 from fastai.callback.mixup import MixHandler
-from fastcore.basics import PrettyString, fastuple
+from fastai.losses import BaseLoss
+from fastai.torch_core import default_device
+from fastcore.basics import PrettyString
 from torch import Tensor, nn
 
 from fastsparana.ensemble.adapters import adapted_callbacks, members_held
+from fastsparana.ensemble.attached import AttachedCallback, quick_events
 from fastsparana.ensemble.batches import (
-    MemberBatch,
-    as_member_batch,
     check_count,
     differs_by_member,
-    leaves,
     map_tensors,
+    marked_again,
+    marker_of,
     member_outputs,
     member_value,
     stacked_if_tuple,
 )
 from fastsparana.ensemble.loaders import MODES, MemberLoader, Share, make_shares
-from fastsparana.ensemble.loss import DPEMLoss, dpemloss
+from fastsparana.ensemble.loss import DPEMLoss, loss_of_one_model
 from fastsparana.ensemble.means import finite_members
 from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
 from fastsparana.ensemble.optimizer import Sweep, step_members
@@ -42,36 +43,9 @@ from fastsparana.ensemble.predictions import mean_prediction
 from fastsparana.ensemble.records import MemberScores, RunningMean
 from fastsparana.members import module_tree
 from fastsparana.overrides import override_attribute
-from fastsparana.scopes import ScopedCallback, in_lr_find
+from fastsparana.scopes import in_lr_find
 
-_EVERY_BATCH = {f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step")}
-_EVERY_BATCH |= {"after_pred", "after_loss"}
-
-# %% ../../nbs/api/ensemble/callback.ipynb #46458de0
-class AttachedCallback(ScopedCallback):
-    "A callback that is told when it joins or leaves a Learner, and costs nothing at the events that it lacks."
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "learn":
-            object.__setattr__(self, name, value)
-            return
-        if self.learn is not None:
-            self._leave()
-        super().__setattr__(name, value)
-        if value is not None:
-            self._join()
-
-    def __call__(self, event_name: str) -> Any:
-        # fastai would look the missing event up on the Learner, and then on the model.
-        return super().__call__(event_name) if hasattr(type(self), event_name) or event_name == "after_fit" else None
-
-    def _join(self) -> None:
-        pass
-
-    def _leave(self) -> None:
-        pass
-
-
+# %% ../../nbs/api/ensemble/callback.ipynb #d0db8611
 def ensemble_in(learn: Any, user: str) -> DataParallelEnsembleModule:
     "The ensemble that `learn` trains, or an error that says that `user` needs one."
     if not isinstance(learn.model, DataParallelEnsembleModule):
@@ -97,51 +71,17 @@ def check_length(values: Any, name: str, n: int) -> None:
         raise ValueError(f"{name} has {len(values)} entries, and the ensemble has {n} members.")
 
 
-def loss_of_one_model(loss_func: Any) -> Any:
-    "The user's own loss inside `loss_func`."
-    if isinstance(loss_func, partial) and loss_func.func is dpemloss:
-        return loss_func.keywords["lossfn"]
-    return loss_func.lossfn if isinstance(loss_func, DPEMLoss) else loss_func
-
-
-def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
-    return splitter(module_tree(model))
-
-
-def _marker(value: Any) -> Callable[[Any], Any] | None:
-    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
-    if isinstance(next(leaves(value), None), MemberBatch):
-        return partial(map_tensors, as_member_batch)
-    return type(value) if isinstance(value, fastuple) else None
-
-
-def _marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
-    if not any(markers):
-        return tuple(values)
-    if len(values) != len(markers):
-        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
-    return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
-
-
-def _call_callbacks(learn: Any, event_name: str) -> None:
-    "`Learner._call_one` without the callbacks that lack the event, which take a quarter of a small model's step."
-    if event_name not in _EVERY_BATCH or event_name in vars(learn) or hasattr(type(learn), event_name):
-        type(learn)._call_one(learn, event_name)
-        return
-    for callback in sorted(learn.cbs.items, key=attrgetter("order")):
-        kind = type(callback)
-        listens_to_all = kind.__call__ not in (Callback.__call__, AttachedCallback.__call__)
-        if listens_to_all or hasattr(kind, event_name) or event_name in vars(callback):
-            callback(event_name)
-
-
 def _summary(learn: Any) -> str:
     model = learn.model
     total = sum(p.numel() for p in model.parameters())
     heading = f"An ensemble of {model.world_size} members, with {total:,} parameters in all. Each member:\n\n"
-    with override_attribute(model, "_last_backend", model._last_backend):
+    with override_attribute(model._runner, "last", model._runner.last):
         table = type(learn).summary(learn)
     return PrettyString(heading + table.replace(type(model).__name__, type(model.stacked).__name__, 1))
+
+
+def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
+    return splitter(module_tree(model))
 
 # %% ../../nbs/api/ensemble/callback.ipynb #7e75eaf4
 class EnsembleCallback(AttachedCallback):
@@ -162,7 +102,7 @@ class EnsembleCallback(AttachedCallback):
         if self._lrs is not None and not self._lrs.any():
             raise ValueError("At least one of lrs must be above 0.")
         self._implied = False
-        self._replaced: dict[str, tuple[Any, Any]] = {}  # the Learner's attribute, and what took its place
+        self._displaced: EnsembleCallback | None = None  # a Learner has one at a time
         self._epochs: list[tuple[int, dict[str, list[float]]]] = []
         self._reported: set[int] = set()
         self._skipping: list[int] = []
@@ -176,20 +116,28 @@ class EnsembleCallback(AttachedCallback):
         return super().__getstate__() | {"_data": self._data if isinstance(self._data, str) else None, "_scores": None}
 
     def _join(self) -> None:
-        learn = self.learn
-        for other in [cb for cb in learn.cbs if isinstance(cb, EnsembleCallback)]:
-            learn.remove_cb(other)
+        learn, self._displaced = self.learn, ensemble_callback_of(self.learn)
+        if self._displaced is not None:
+            with override_attribute(self._displaced, "_displaced", None):
+                learn.remove_cb(self._displaced)
         if isinstance(learn.model, DataParallelEnsembleModule):
             self._adapt()
             if self._lrs is not None:
-                learn.lr = self._lrs.max().item()
+                self._replace("lr", self._lrs.max().item())
+
+    def _leave(self) -> None:
+        super()._leave()
+        if self._displaced is not None:
+            self.learn.add_cb(self._displaced)
+        self._displaced = None
 
     def _adapt(self) -> None:
         learn = self.learn
         if not self._is_mine("loss_func"):
             given = learn.loss_func
-            loss = copy(given) if isinstance(given, DPEMLoss) else DPEMLoss(loss_of_one_model(given))
-            self._replace("loss_func", loss)
+            self._replace(
+                "loss_func", copy(given) if isinstance(given, DPEMLoss) else DPEMLoss(loss_of_one_model(given))
+            )
         if not self._is_mine("splitter"):
             self._replace("splitter", partial(split_one_model, learn.splitter))
         if not self._is_mine("summary"):
@@ -199,24 +147,6 @@ class EnsembleCallback(AttachedCallback):
     @property
     def _loss(self) -> DPEMLoss:
         return self._replaced["loss_func"][1]
-
-    def _is_mine(self, name: str) -> bool:
-        current = vars(self.learn).get(name)
-        # An interrupted MixUp leaves its own loss on the Learner, around the one that it found.
-        if isinstance(getattr(current, "__self__", None), MixHandler) and not self.learn.training:
-            current = vars(self.learn)[name] = current.__self__.old_lf  # type: ignore[union-attr]
-        return name in self._replaced and current is self._replaced[name][1]
-
-    def _replace(self, name: str, value: Any) -> None:
-        self._replaced[name] = vars(self.learn).get(name), value
-        vars(self.learn)[name] = value
-
-    def _leave(self) -> None:
-        for name in [name for name in self._replaced if self._is_mine(name)]:
-            original = self._replaced[name][0]
-            del vars(self.learn)[name]
-            vars(self.learn).update({} if original is None else {name: original})
-        self._replaced = {}
 
     def _members(self) -> range:
         "The numbers of this rank's members in the whole ensemble."
@@ -250,7 +180,6 @@ class EnsembleCallback(AttachedCallback):
     def around_fit(self) -> Iterator[None]:
         learn = self.learn
         self._check()
-        learn.training = False
         self._adapt()
         n_batches = len(self._train_loader())
         if in_lr_find(learn):
@@ -258,19 +187,19 @@ class EnsembleCallback(AttachedCallback):
         else:
             self._epochs, self._reported = [], set()
         self._skipping = []
-        # Whatever stopped vmap, such as another callback's hook, may be gone.
-        learn.model._plans = {kind: plan for kind, plan in learn.model._plans.items() if not plan.failed}
+        learn.model._runner.forget_failures()
         try:
-            dispatch = partial(_call_callbacks, learn)
-            with adapted_callbacks(learn, self._skipping), override_attribute(learn, "_call_one", dispatch):
+            with adapted_callbacks(learn, self._skipping), quick_events(learn):
                 yield
         finally:
-            learn.loss_func = self._loss
+            learn.loss_func = self._loss  # An interrupted MixUp leaves its own.
 
     def before_fit(self) -> None:
         ensemble_in(self.learn, "EnsembleCallback")
         if not isinstance(getattr(self.learn.loss_func, "__self__", None), MixHandler):
             self._adapt()
+        if isinstance(self._loss.lossfn, nn.Module | BaseLoss):
+            self._loss.lossfn.to(getattr(self.learn.dls, "device", default_device()))
 
     def before_train(self) -> None:
         self._train_loss, self._scores = RunningMean(), None
@@ -285,13 +214,13 @@ class EnsembleCallback(AttachedCallback):
                 for value in values:
                     check_count(value, learn.model.world_size, what)
             learn.xb, learn.yb = (tuple(map(stacked_if_tuple, values)) for values in (learn.xb, learn.yb))
-        self._markers = [[_marker(value) for value in values] for values in (learn.xb, learn.yb)]
+        self._markers = [[marker_of(value) for value in values] for values in (learn.xb, learn.yb)]
 
     @contextmanager
     def during_batch(self) -> Iterator[None]:
         learn = self.learn
         if any(map(any, self._markers)):
-            learn.xb, learn.yb = map(_marked_again, (learn.xb, learn.yb), self._markers)
+            learn.xb, learn.yb = map(marked_again, (learn.xb, learn.yb), self._markers)
         yield
 
     def after_loss(self) -> None:

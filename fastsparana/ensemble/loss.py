@@ -70,7 +70,7 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
         ):
             return None
         target = target.flatten(1).expand(n, -1)
-        options = {"ignore_index": loss.ignore_index, "label_smoothing": loss.label_smoothing}
+        options: dict[str, Any] = {"ignore_index": loss.ignore_index, "label_smoothing": loss.label_smoothing}
         return F.cross_entropy(stack.mT, target, reduction="none", **options).sum(1) / (
             target != loss.ignore_index
         ).sum(1)
@@ -191,6 +191,19 @@ class DPEMLoss:
         results = [function(each) for each in member_outputs(output, count_members(output))]
         return map_tensors(lambda *each: torch.stack(each, dim=1), *results)
 
+    # Settings such as `thresh` stay where the user expects them, on `learn.loss_func`.
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name in ("lossfn", "func"):
+            raise AttributeError(name)
+        return getattr(self.lossfn, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_setting = not name.startswith("_") and not hasattr(type(self), name) and name != "lossfn"
+        if is_setting and hasattr(vars(self).get("lossfn"), name):
+            setattr(self.lossfn, name, value)
+        else:
+            super().__setattr__(name, value)
+
     def __repr__(self) -> str:
         return f"DPEMLoss({self.lossfn!r})"
 
@@ -203,3 +216,10 @@ def dpemloss(
 ) -> Tensor:
     "`DPEMLoss` as a function, for use with `partial`."
     return DPEMLoss(lossfn)(prediction, *targets, reduction=reduction)
+
+# %% ../../nbs/api/ensemble/loss.ipynb #ef76ce75
+def loss_of_one_model(loss_func: Any) -> Any:
+    "The user's own loss inside `loss_func`."
+    if isinstance(loss_func, partial) and loss_func.func is dpemloss:
+        return loss_func.keywords["lossfn"]
+    return loss_func.lossfn if isinstance(loss_func, DPEMLoss) else loss_func

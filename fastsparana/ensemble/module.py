@@ -15,32 +15,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastsparana.ensemble.backends import (
-    for_each_member,
-    run_loop,
-    run_perceptron,
-    run_recomputing_loop,
-    run_vmap,
-)
-from fastsparana.ensemble.batches import (
-    MemberBatch,
-    PerMember,
-    check_count,
-    leaves,
-    map_tensors,
-    plain,
-    stacked_if_tuple,
-)
+from fastsparana.ensemble.backends import for_each_member
+from fastsparana.ensemble.batches import check_count, leaves
 from fastsparana.ensemble.means import PRUNING_MASK, finite_members, set_union_mean, sparse_layers
-from fastsparana.ensemble.plans import Plan, Tally, make_plan
-from fastsparana.ensemble.slots import Rollback, Slots
+from fastsparana.ensemble.runner import Runner
+from fastsparana.ensemble.slots import Slots
 from fastsparana.ensemble.stacking import stack_modules, unstack_module
 from fastsparana.members import StackedMembers
 
 _FORMAT = 1
 _BACKENDS = ("auto", "batched", "loop")
-_BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
-_VMAP = "vmap: each operation of the model runs batched over the members"
 
 NO_COMMON_START = (
     "Averaging members that did not start from the same weights: their hidden units do not line up, so the average "
@@ -54,6 +38,12 @@ DDP_REFUSAL = (
 # %% ../../nbs/api/ensemble/module.ipynb #4ba0d071
 class DataParallelEnsembleModule(StackedMembers):
     "`n` models of one architecture, with stacked parameters. An output has the shape `(batch, n, ...)`."
+
+    _runner: Runner
+    _trained: bool  # whether a backward pass has reached the members
+    _common_start: bool
+    _data_seed: int  # with `_data_epochs`, it fixes the members' shards and shuffles
+    _data_epochs: int
 
     def __init__(
         self,
@@ -71,13 +61,12 @@ class DataParallelEnsembleModule(StackedMembers):
         # Drawn from a copy of torch's generator, so that modelfn sees the random numbers that it would see alone.
         self._data_seed = int(torch.randint(2**31, (), generator=torch.default_generator.clone_state()))
         self._data_epochs = 0
-        self.stacked, self._attributes = stack_modules([modelfn() for _ in range(n)])
+        self.stacked, attributes = stack_modules([modelfn() for _ in range(n)])
         if next(self.stacked.parameters(), None) is None:
             raise ValueError(f"The {type(self.stacked).__name__} that modelfn builds has no parameters.")
         self.world_size = int(n)
         self.training = self.stacked.training
-        self._requested, self._last_backend = backend, None
-        self._plans: dict[Any, Plan] = {}
+        self._runner = Runner(backend, attributes)
         self._trained = self._common_start = False
         self._ranks: tuple[int, int] | None = None  # this rank and their number, while members are spread over ranks
 
@@ -97,7 +86,7 @@ class DataParallelEnsembleModule(StackedMembers):
         "Run the members. Each argument goes to all of them, unless it is a plain tuple with an entry for each."
         for value in (*args, *kwargs.values()):
             check_count(value, self.world_size, "input")
-        output = self._run(args, kwargs)
+        output = self._runner(self, args, kwargs)
         if not self._trained and torch.is_grad_enabled():
             for tensor in leaves(output):
                 if isinstance(tensor, Tensor) and tensor.requires_grad:
@@ -107,14 +96,7 @@ class DataParallelEnsembleModule(StackedMembers):
     @property
     def backend(self) -> str:
         "How the members last ran (bmm, vmap or loop), and why. Before the first call, how they are expected to."
-        if self._last_backend is not None:
-            return self._last_backend
-        reason = self._reason_to_loop(Slots(self.stacked))
-        return (
-            f"loop: {reason}"
-            if reason
-            else "batched: bmm or vmap, unless the first input shows that it is too large or cannot be"
-        )
+        return self._runner.describe(self)
 
     @property
     def diverged(self) -> list[int]:
@@ -125,7 +107,7 @@ class DataParallelEnsembleModule(StackedMembers):
         "A copy of member `i`, as a plain module."
         if not isinstance(i, Integral) or not -self.world_size <= int(i) < self.world_size:
             raise IndexError(f"There is no member {i!r} in an ensemble of {self.world_size}.")
-        return unstack_module(self.stacked, int(i), self._attributes[int(i)])
+        return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
 
     def models(self) -> list[nn.Module]:
         "A copy of each member, as a plain module."
@@ -182,7 +164,7 @@ class DataParallelEnsembleModule(StackedMembers):
         models = [self.member_model(i % self.world_size) for i in range(len(states))]
         for model, state in zip(models, states, strict=True):
             model.load_state_dict(state)
-        whole = DataParallelEnsembleModule.from_models(models, self._common_start, self._requested)
+        whole = DataParallelEnsembleModule.from_models(models, self._common_start, self._runner.requested)
         whole._trained, whole._data_seed, whole._data_epochs = self._trained, self._data_seed, self._data_epochs
         return whole
 
@@ -203,7 +185,7 @@ class DataParallelEnsembleModule(StackedMembers):
         return f"n={self.world_size}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_plans": {}, "_ranks": None}
+        return super().__getstate__() | {"_ranks": None}
 
     def __getattr__(self, name: str) -> Any:
         # fastai ends up here for each event that a callback lacks, so a miss must be quick.
@@ -219,7 +201,7 @@ class DataParallelEnsembleModule(StackedMembers):
     @torch.no_grad()
     def _reset_members(self) -> None:
         tree: Any = self.stacked
-        for_each_member(self, Slots(tree), self._attributes, lambda _: tree.reset())
+        for_each_member(self, Slots(tree), self._runner.attributes, lambda _: tree.reset())
 
     @property
     def _across_ranks(self) -> bool:
@@ -235,89 +217,3 @@ class DataParallelEnsembleModule(StackedMembers):
         if not self._trained:
             self._common_start = self._common_start if self._across_ranks else self._members_equal()
             self._trained = True
-
-    def _reason_to_loop(self, slots: Slots) -> str | None:
-        for path, module in slots.modules.items():
-            if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
-                return f"a hook on {path or 'the model'} needs ordinary tensors"
-        return self._standing_reason()
-
-    def _standing_reason(self) -> str | None:
-        if self.loop_reason is not None or self._requested == "loop":
-            return self.loop_reason or 'backend="loop" was asked for'
-        for path, name in next(filter(None, self._attributes), ()):
-            return f"each member has its own value of the attribute {f'{path}.{name}'.lstrip('.')}"
-        return None
-
-    def _kind_of(self, inputs: Any) -> tuple[Any, ...]:
-        tensors = [plain(t) for t in leaves(inputs) if isinstance(t, Tensor)]
-        device = tensors[0].device.type if tensors else "cpu"
-        modes = (self.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device))
-        return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors]
-
-    def _run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inputs = ([stacked_if_tuple(each) for each in args], {k: stacked_if_tuple(v) for k, v in kwargs.items()})
-        values = [*inputs[0], *inputs[1].values()]
-        slots = Slots(self.stacked)
-        reason = self._reason_to_loop(slots) or _reason_in_inputs(values)
-        if reason is not None:
-            return self._loop_untried(slots, (list(args), kwargs), reason)
-        kind = self._kind_of(inputs)
-        if kind not in self._plans:
-            self._plans[kind] = make_plan(slots, inputs, kind[0] == "cpu" and self._requested == "auto")
-        plan = self._plans[kind]
-        while plan.loop_reason is None:
-            undo = Rollback(slots)
-            try:
-                return self._run_batched(slots, inputs, plan, undo)
-            except torch.OutOfMemoryError:
-                raise
-            except Exception as error:  # A fault of the model itself is raised again by the loop.
-                undo()
-                plan.fall_back(error)
-        del self._plans[kind]  # If the loop fails too, the fault was in this batch and says nothing of the next.
-        output = self._loop(slots, (list(args), kwargs), plan)
-        self._plans[kind] = plan
-        return output
-
-    def _run_batched(self, slots: Slots, inputs: Any, plan: Plan, undo: Rollback) -> Any:
-        x: Any = inputs[0][0] if len(inputs[0]) == 1 and not inputs[1] else None
-        if plan.perceptron and isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch):
-            self.__dict__["_last_backend"] = _BMM
-            return run_perceptron(slots, x, undo.snapshot, self.world_size)
-        self.__dict__["_last_backend"], plan.perceptron = _VMAP, False
-        own = map_tensors(self._copy_for_each if plan.copy_inputs else torch.clone, inputs)
-        return run_vmap(slots, own, undo.snapshot, plan.with_rules, plan.attends)
-
-    def _loop(self, slots: Slots, inputs: Any, plan: Plan) -> Any:
-        self.__dict__["_last_backend"] = f"loop: {plan.loop_reason}"
-        return (run_recomputing_loop if plan.recomputes else run_loop)(self, slots, self._attributes, inputs)
-
-    def _loop_untried(self, slots: Slots, inputs: Any, reason: str) -> Any:
-        "The loop, with no trial pass to fire hooks once too often. The first real pass shows whether the model recomputes."
-        kind = (reason, self.training)
-        if kind in self._plans or not torch.is_grad_enabled():
-            return self._loop(slots, inputs, self._plans.get(kind, Plan(reason)))
-        undo, attributes = Rollback(slots), [dict(each) for each in self._attributes]
-        with Tally() as tally:
-            output = self._loop(slots, inputs, Plan(reason))
-        self._plans[kind] = Plan(reason, recomputes=tally.plan.recomputes)
-        if not tally.plan.recomputes:
-            return output
-        undo()
-        self._attributes = attributes
-        return self._loop(slots, inputs, self._plans[kind])
-
-    def _copy_for_each(self, tensor: Tensor) -> Tensor:
-        if isinstance(tensor, MemberBatch) or tensor.ndim == 0:
-            return tensor.clone()
-        return torch.stack([plain(tensor)] * self.world_size, dim=1).as_subclass(MemberBatch)
-
-# %% ../../nbs/api/ensemble/module.ipynb #0f475b33
-def _reason_in_inputs(values: Sequence[Any]) -> str | None:
-    if any(isinstance(value, PerMember) for value in values):
-        return "the members' inputs cannot be stacked"
-    for leaf in leaves(values):
-        if not isinstance(leaf, Tensor | int | float | str | None):
-            return f"an input is a {type(leaf).__name__}, not a tensor"
-    return None

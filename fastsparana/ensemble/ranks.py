@@ -19,8 +19,9 @@ import torch.distributed as dist
 from fastai.learner import Recorder
 from torch import Tensor
 
+from fastsparana.ensemble.attached import AttachedCallback
 from fastsparana.ensemble.averaging import MemberAveraging
-from fastsparana.ensemble.callback import AttachedCallback, ensemble_callback_of
+from fastsparana.ensemble.callback import ensemble_callback_of
 from fastsparana.ensemble.means import gather_members
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.overrides import override_attribute

@@ -38,7 +38,7 @@ class RunningMean:
 
 class _MemberView:
     def __init__(self, learn: Any, member: int, prediction: Any, loss: Tensor) -> None:
-        self._learn, self.pred, self.loss = learn, prediction, loss
+        self._learn, self.member, self.pred, self.loss = learn, member, prediction, loss
         self.xb, self.yb = (tuple(member_value(each, member) for each in values) for values in (learn.xb, learn.yb))
         self.x, self.y = detuplify(self.xb), detuplify(self.yb)
 

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/ensemble/results.ipynb #2b4ad381
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -30,7 +30,7 @@ def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
     with ExitStack() as stack:
         if ensemble_callback_of(learn) is None:
             stack.enter_context(learn.added_cbs(EnsembleCallback()))
-        yield learn.ensemble
+        yield cast(EnsembleCallback, ensemble_callback_of(learn))
 
 
 @contextmanager

@@ -16,8 +16,9 @@ import torch
 from fastai.callback.schedule import ParamScheduler
 from torch import Tensor
 
+from fastsparana.ensemble.attached import AttachedCallback
 from fastsparana.ensemble.batches import map_tensors, member_outputs, stack_members
-from fastsparana.ensemble.callback import AttachedCallback, loss_of_one_model
+from fastsparana.ensemble.loss import loss_of_one_model
 from fastsparana.ensemble.predictions import mean_prediction
 from fastsparana.ensemble.slots import Slots
 from fastsparana.ensemble.trajectory import check_start, first_averaged_epoch, rates_in_proportion
@@ -64,11 +65,11 @@ class FGECallback(AttachedCallback):
         return self._kept
 
     def _join(self) -> None:
-        self.learn.export = self._export
+        self._replace("export", self._export)
 
     def _leave(self) -> None:
         self._kept = self.snapshots
-        vars(self.learn).pop("export", None)
+        super()._leave()
 
     def _export(self, *args: Any, **kwargs: Any) -> Any:
         # An export drops the optimizer, which holds the snapshots of a loaded checkpoint.

@@ -57,7 +57,8 @@ def _copy_with(model: nn.Module, data_for: Callable[[str, Tensor], Tensor]) -> n
     memo: dict[int, Any] = {id(t): _like(t, data_for(name, t)) for name, t in _named_tensors(model)}
     copy = deepcopy(model, memo)
     for module in copy.modules():
-        for holder in (vars(module), module._forward_hooks, module._forward_pre_hooks):
+        holders: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
+        for holder in holders:
             holder.update({key: _rebound(value, memo) for key, value in holder.items()})
     return copy
 
@@ -137,6 +138,10 @@ def _check_same_layout(members: Sequence[nn.Module]) -> None:
     for i, member in enumerate(members):
         if not isinstance(member, nn.Module):
             raise TypeError(f"Member {i} is a {type(member).__name__}, and must be an nn.Module.")
+    if any(isinstance(module, torch.jit.ScriptModule) for module in members[0].modules()):
+        raise TypeError(
+            "A TorchScript module keeps its weights out of Python's reach. Let modelfn return the unscripted model."
+        )
     expected = _layout(members[0])
     for i, layout in enumerate(map(_layout, members[1:]), start=1):
         for name in {**expected, **layout}:

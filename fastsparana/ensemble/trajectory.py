@@ -15,8 +15,9 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.schedule import ParamScheduler
 from torch import Tensor
 
+from fastsparana.ensemble.attached import AttachedCallback
 from fastsparana.ensemble.batchnorm import norm_layers, recompute_batchnorm, running_statistics
-from fastsparana.ensemble.callback import AttachedCallback, ensemble_callback_of
+from fastsparana.ensemble.callback import ensemble_callback_of
 from fastsparana.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.scopes import in_lr_find
 
@@ -82,6 +83,9 @@ class RunningAverage(AttachedCallback):
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
+        averages = [type(cb).__name__ for cb in self.learn.cbs if isinstance(cb, RunningAverage)]
+        if len(averages) > 1:
+            raise ValueError(f"A model can hold only one average of its weights, and this Learner has {averages}.")
         if not in_lr_find(self.learn):
             self._first_epoch, self._has_trained = first_averaged_epoch(self.start, self.learn.n_epoch), False
             self._rates = [hypers["lr"] for hypers in self.learn.opt.hypers]

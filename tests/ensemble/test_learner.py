@@ -101,7 +101,7 @@ def test_scoring_members_keeps_the_record_of_the_fit():
 
 
 def test_lr_find_changes_nothing_and_runs_all_its_steps_on_short_epochs():
-    cbs = [AvgWeightsCallback(), SWACallback(), EMACallback()]
+    cbs = [AvgWeightsCallback(), EMACallback(), FGECallback()]
     learn = together(make_dls(), normed_mlp, data="shard", cbs=cbs)
     before = {name: tensor.clone() for name, tensor in learn.model.state_dict().items()}
     learn.lr_find(num_it=20, end_lr=0.1, stop_div=False, show_plot=False, suggest_funcs=None)
@@ -275,7 +275,7 @@ def test_fastais_distributed_trainer_is_refused():
 
 def stored_learner():
     set_seed(0)
-    cbs = [AvgWeightsCallback(2, rule="diloco"), SWACallback(0), EMACallback(0.5), FGECallback(0.1, cycle=1)]
+    cbs = [AvgWeightsCallback(2, rule="diloco"), SWACallback(0), FGECallback(0.1, cycle=1)]
     return together(make_dls(size=16), lambda: nn.Linear(6, 3), n=2, data="shuffle", cbs=cbs)
 
 
@@ -296,3 +296,18 @@ def test_the_stored_export_still_predicts():
     learn = load_learner(STORED / "export_v1.pkl")
     predictions = learn.get_preds(dl=[(torch.ones(1, 6),)])[0]
     torch.testing.assert_close(predictions, torch.load(STORED / "export_v1_predictions.pt"))
+
+
+def test_a_callback_given_to_one_fit_hands_back_to_the_learners_own():
+    learn = together(make_dls(), lrs=[0.1, 0.2, 0.3])
+    learn.fit(1, cbs=EnsembleCallback("shard"))
+    assert len(learn.recorder.losses) == 2
+    learn.fit(1)
+    assert len(learn.recorder.losses) == 6 and learn.member_history().lr.tolist() == [0.1, 0.2, 0.3]
+
+
+def test_settings_reach_the_loss_of_one_model():
+    loss_func = BCEWithLogitsLossFlat()
+    learn = together(make_dls(), loss_func=loss_func)
+    learn.loss_func.thresh = 0.2
+    assert loss_func.thresh == learn.loss_func.thresh == 0.2

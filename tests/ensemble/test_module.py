@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fastai.basics import SGD, DataLoaders, Learner, MSELossFlat, load_learner, set_seed
 from fastai.test_utils import RegModel
+from fastai.vision.all import ConvLayer, ResBlock, TensorImage, create_head
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -242,6 +243,7 @@ def test_averaged_model_warns_without_a_common_start_and_skips_diverged_members(
         (lambda: DataParallelEnsembleModule(2.5, mlp), "whole number"),
         (lambda: DataParallelEnsembleModule(2, mlp()), "function or class"),
         (lambda: DataParallelEnsembleModule(2, lambda: None), "nn.Module"),
+        (lambda: DataParallelEnsembleModule(2, lambda: torch.jit.script(mlp())), "TorchScript"),
         (lambda: DataParallelEnsembleModule(2, nn.ReLU), "no parameters"),
         (lambda: DataParallelEnsembleModule(2, lambda: nn.LazyLinear(2)), "lazy"),
         (lambda: DataParallelEnsembleModule(2, mlp, backend="fast"), "backend"),
@@ -279,3 +281,50 @@ def test_three_lines_fit_predict_and_export(cbs, intercepts):
     learn.member(2).export()
     assert b"fastsparana" not in (learn.path / "export.pkl").read_bytes()
     torch.testing.assert_close(learn.member(2).get_preds()[0], predictions[:, 2])
+
+
+class NormalizesGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / gradient.norm()
+
+
+class Perceptron(nn.Module):
+    def __init__(self, between):
+        super().__init__()
+        self.first, self.gate, self.between = nn.Linear(6, 5), nn.Linear(6, 1, bias=False), between
+
+    def forward(self, x):
+        return self.between(self.first(x)) * (1 - self.gate(x).sigmoid())
+
+
+@pytest.mark.parametrize(
+    ("between", "path"),
+    [
+        (F.gelu, "bmm"),
+        (lambda y: y.softmax(1), "vmap"),
+        (lambda y: y / y.shape[0], "vmap"),
+        (lambda y: y / len(y), "vmap"),
+        (lambda y: y * torch.arange(5), "vmap"),
+        (NormalizesGradient.apply, "loop"),
+    ],
+)
+def test_only_elementwise_operations_pass_for_a_perceptron(between, path):
+    model, members = ensemble_and_members(partial(Perceptron, between))
+    assert_matches_members(model, members, floats(6))
+    assert model.backend.startswith(path)
+
+
+def test_fastais_own_layers_run_batched():
+    def modelfn():
+        return nn.Sequential(ConvLayer(2, 4), ResBlock(1, 4, 4), create_head(4, 3, [8], ps=0, y_range=(0, 1)))
+
+    model, members = ensemble_and_members(modelfn)
+    x = TensorImage(torch.randn(16, 2, 6, 6))
+    expected = torch.stack([member(x).as_subclass(torch.Tensor) for member in members], dim=1)
+    torch.testing.assert_close(model(x), expected)
+    assert model.backend.startswith("vmap"), model.backend

@@ -16,6 +16,7 @@ from fastai.callback.all import (
     TerminateOnNaNCallback,
 )
 from fastai.optimizer import SGD, Adam, Lamb, Larc, Optimizer, OptimWrapper
+from fastai.text.models import AWD_LSTM, awd_lstm_clas_config, get_text_classifier
 from torch import nn
 
 from fastsparana.ensemble.loss import DPEMLoss
@@ -210,3 +211,17 @@ def test_one_members_fp16_overflow_skips_only_its_own_step():
     for i, cbs in enumerate([[], [Overflow(...)]]):
         alone(dls, models[i], cbs=[ScaledOnCPU(), *cbs], **options).fit(2)
         assert_same_weights(learn.model.member_model(i), models[i])
+
+
+def test_fastais_text_classifier():
+    def modelfn():  # At a weight dropout of exactly 0, fastai's WeightDropout fails on its own.
+        config = awd_lstm_clas_config | {"emb_sz": 4, "n_hid": 4, "n_layers": 2}
+        return get_text_classifier(AWD_LSTM, 20, 3, config=config, drop_mult=1e-9, lin_ftrs=[4], ps=[0])
+
+    dls = make_dls(lambda size: [torch.randint(2, 20, (size, 6))])
+    options = {"loss_func": lambda output, y: F.cross_entropy(output[0], y), "opt_func": SGD}
+    learn = together(dls, modelfn, 2, **options)
+    solo = alone(dls, learn.model.member_model(1), **options)
+    for each in (learn, solo):
+        each.fit(2, 0.05)
+    assert_same_weights(learn.model.member_model(1), solo.model)

@@ -23,11 +23,11 @@ def weights(model):
 
 class Trail(Callback):
     def before_fit(self):
-        self.steps, self.epochs, self.validated, self.models = [weights(self.model)], [], [], []
+        self.steps, self.epochs, self.validated, self.copies = [weights(self.model)], [], [], []
 
     def after_step(self):
         self.steps.append(weights(self.model))
-        self.models.append(copy.deepcopy(self.model))
+        self.copies.append(copy.deepcopy(self.model))
 
     def after_train(self):
         self.epochs.append(weights(self.model))
@@ -113,7 +113,7 @@ def test_fge_averages_the_probabilities_of_its_low_points(kind):
     learn = trained(kind, FGECallback(0.03, 0.003, cycle=1, start=1), epochs=3, name="conv1d")
     assert learn.recorder.lrs[5:12] == pytest.approx([0.01, 0.021, 0.012, 0.003, 0.012, 0.021, 0.03])
     x, y = learn.dls.valid_ds.tensors
-    each = torch.stack([learn.trail.models[step].eval()(x).softmax(-1) for step in (8, 14)]).mean(0)
+    each = torch.stack([learn.trail.copies[step].eval()(x).softmax(-1) for step in (8, 14)]).mean(0)
     expected = each if kind == "single" else each.mean(1)
     torch.testing.assert_close(learn.get_preds()[0], expected)
     learn.metrics = accuracy
@@ -163,6 +163,7 @@ def test_loading_other_weights_does_not_bring_back_the_last_fits():
     [
         (partial(SWACallback, 1.5), "start must"),
         (partial(SWACallback, 5), "has only 2"),
+        (lambda: [SWACallback(), EMACallback()], "one average"),
         (partial(SWACallback, lr=0), "lr must"),
         (partial(EMACallback, 1), "decay must"),
         (partial(FGECallback, 0.01, 0.1), "lr_low"),
