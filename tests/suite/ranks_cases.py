@@ -1,6 +1,5 @@
 """Data-parallel runs. Under torchrun this file runs them all; the tests run each in one process too."""
 
-import os
 import sys
 from functools import partial
 
@@ -15,10 +14,12 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.metrics import accuracy
 from fastai.optimizer import SGD
-from fastai.torch_core import rank_distrib, set_seed
+from fastai.torch_core import num_distrib, rank_distrib, set_seed
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-import fastsparana.distributed  # noqa: F401
+import fastsparana.all as fs
+from tests.suite import techniques
 
 CASES = {}
 
@@ -117,9 +118,64 @@ def batchnorm():
 def loads_half_of_each_batch():
     sizes = set()
     learn = fitted(learner(mlp(), Callback(before_step=lambda cb: sizes.add(len(cb.x)))))
-    assert sizes == {8 // int(os.environ.get("WORLD_SIZE", 1))}
+    assert sizes == {8 // (num_distrib() or 1)}
     assert learn.dls.train.bs == 8
     return learn
+
+
+# Choices that need no random numbers, so that one process is their oracle.
+REPEATABLE = {
+    "sbp": partial(fs.SBPCallback, 0.5, sampler=techniques.fixed_frames),
+    "by_data": partial(fs.PruneCallback, 0.75, score="abs_contribution"),
+    "by_gradient": partial(fs.PruneCallback, 0.75, score="gradient"),
+}
+
+
+def with_techniques(name):
+    names, _, variant = name.partition(":")
+    replaced = REPEATABLE | ({"prune": REPEATABLE[variant]} if variant else {})
+    return fitted(techniques.build(*names.split("+"), **replaced), epochs=4)
+
+
+for name in (
+    *("sbp", "trees", "prune", "prune:by_data", "prune:by_gradient", "rigl", "set", "subset", "dropconnect"),
+    *("trees+rigl+ema", "sbp+prune+swa"),
+):
+    CASES[name] = partial(with_techniques, name)
+
+
+@case
+def averaged_batchnorm():
+    return fitted(learner(nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)), fs.SWACallback(0)))
+
+
+class InDDP(Callback):
+    """What fastai's DistributedTrainer does, which itself needs CUDA."""
+
+    order = 11
+
+    def before_fit(self):
+        self.learn.model = DistributedDataParallel(self.model)
+
+    def before_batch(self):
+        if self.training:
+            self.learn.xb, self.learn.yb = (self.x.chunk(2)[rank_distrib()],), (self.y.chunk(2)[rank_distrib()],)
+
+    def after_fit(self):
+        self.learn.model = self.model.module
+
+
+def under_ddp(name):
+    set_seed(0)
+    learn = techniques.build(*name.split("+"), **REPEATABLE)
+    with learn.distributed_ctx():
+        pass  # joins the process group
+    learn.fit(4, cbs=[InDDP()] if num_distrib() else [])
+    return learn
+
+
+for name in ("sbp+prune+swa", "rigl+ema", "dropconnect"):
+    CASES[f"ddp:{name}"] = partial(under_ddp, name)
 
 
 def outcome(name):

@@ -1,15 +1,14 @@
-import os
 import socket
-import subprocess
 import sys
 
 import pytest
 import torch
 
 from tests.suite import ranks_cases
+from tests.suite.processes import run_module
 
 # These draw random numbers, or batch statistics, on each rank, so one process is not their oracle.
-RANK_DEPENDENT = {"batchnorm"}
+RANK_DEPENDENT = {"batchnorm", "averaged_batchnorm", "set", "dropconnect", "ddp:dropconnect"}
 
 
 @pytest.fixture(scope="module")
@@ -19,16 +18,8 @@ def ranks(tmp_path_factory):
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", ranks_cases.__file__]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    run = subprocess.run(
-        [sys.executable, "-m", "torch.distributed.run", *launch],
-        cwd=folder,
-        env=os.environ | loopback,
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert run.returncode == 0, run.stderr[-6000:]
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    run_module("torch.distributed.run", *launch, cwd=folder, GLOO_SOCKET_IFNAME=loopback)
     return [torch.load(folder / f"rank{rank}.pt", weights_only=False) for rank in range(2)]
 
 
