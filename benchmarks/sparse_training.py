@@ -1,8 +1,7 @@
 """Pruning, RigL and SET on MNIST with LeNet-300-100.
 
-    accuracy [RECIPE...]             test accuracy and file size, over 3 seeds
+    accuracy [RECIPE...]             test accuracy, epoch time and file size, over --seeds
     validate RECIPE [KEY=VALUE...]   accuracy on the validation split, to choose settings
-    epoch                            seconds for an epoch of each method
     overhead                         what RigL's rounds add to training time
 
 `validate` trains on 50,000 training images and scores the other 10,000. Only `accuracy` reads the test set.
@@ -16,7 +15,7 @@ import time
 import warnings
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import fastai.callback.schedule  # noqa: F401
 import numpy as np
@@ -55,7 +54,8 @@ RECIPES = {
     "rigl98": Recipe("rigl", 0.98, lr=0.02),
     "set90": Recipe("set", 0.9),
 }
-LONG_RECIPES = {"record": Recipe("rigl", 1 - 6650 / 266_200, epochs=100, lr=0.02)}
+RECORD = Recipe("rigl", 1 - 6650 / 266_200, epochs=100, lr=0.02, smoothing=0.05, start_sparsity=0.9)
+LONG_RECIPES = {"record": RECORD, "record_shifted": replace(RECORD, shift=1)}
 
 
 class Batches:
@@ -107,10 +107,15 @@ def make_learner(recipe, x, y, widths=(784, 300, 100, 10)):
 
 
 def train(recipe, seed, x, y):
+    """The trained model in sparse storage, and the CPU seconds of an epoch."""
     torch.manual_seed(seed)
     learn = make_learner(recipe, x, y)
+    learn.model(x[:2]).sum().backward()  # compiles the kernels, outside the timed part
+    learn.model.zero_grad()
+    start = time.process_time()
     learn.fit_one_cycle(recipe.epochs, recipe.lr)
-    return to_sparse(learn, min_sparsity=0.5, report=False).model.eval()
+    seconds = (time.process_time() - start) / recipe.epochs
+    return to_sparse(learn, min_sparsity=0.5, report=False).model.eval(), seconds
 
 
 @torch.no_grad()
@@ -129,43 +134,34 @@ def file_bytes(model):
     return file.getbuffer().nbytes
 
 
-def accuracy(words):
+def accuracy(arguments):
+    """The recipes take turns within each seed, so that drift hits their times alike."""
+    runs = {name: [] for name in arguments.words or RECIPES}
+    for seed, name in product(arguments.seeds, runs):
+        model, seconds = train((RECIPES | LONG_RECIPES)[name], seed, *mnist("train"))
+        runs[name].append((percent_correct(model, *mnist("test")), seconds, weight_count(model), file_bytes(model)))
+        print(
+            "{}, seed {}: {:.2f}%, {:.2f} s an epoch, {} weights, {} bytes".format(name, seed, *runs[name][-1]),
+            flush=True,
+        )
     rows = []
-    for name in words or RECIPES:
-        recipe, results = (RECIPES | LONG_RECIPES)[name], []
-        for seed in range(3):
-            model = train(recipe, seed, *mnist("train"))
-            results.append(percent_correct(model, *mnist("test")))
-            print(f"{name}, seed {seed}: {results[-1]:.2f}%", flush=True)
-        seeds = ", ".join(f"{each:.2f}" for each in results)
-        rows.append([name, f"{statistics.mean(results):.2f}", seeds, weight_count(model), file_bytes(model)])
-    print_table(["recipe", "test accuracy, %", "seeds", "weights", "file, bytes"], rows)
+    for name, results in runs.items():
+        percents, seconds, counts, sizes = zip(*results, strict=True)
+        rows.append(
+            [name, f"{statistics.mean(percents):.2f}", f"{statistics.median(seconds):.2f}", counts[0], sizes[0]]
+        )
+    print_table(["recipe", "test accuracy, %", "seconds an epoch", "weights", "file, bytes"], rows)
 
 
-def validate(words):
+def validate(arguments):
     x, y = mnist("train")
-    for trial in " ".join(words).split("+"):  # several trials are joined by +
+    for trial in " ".join(arguments.words).split("+"):  # several trials are joined by +
         name, *settings = trial.split()
         changes = {key: ast.literal_eval(value) for key, value in (each.split("=") for each in settings)}
-        recipe, start = replace((RECIPES | LONG_RECIPES)[name], **changes), time.process_time()
-        model = train(recipe, 100, x[:50_000], y[:50_000])
+        recipe = replace((RECIPES | LONG_RECIPES)[name], **changes)
+        model, _ = train(recipe, 100, x[:50_000], y[:50_000])
         score = percent_correct(model, x[50_000:], y[50_000:])
-        print(f"{recipe}: {score:.2f}% on validation, {time.process_time() - start:.0f} CPU s", flush=True)
-
-
-def epoch(_):
-    """Two-epoch fits, so that SET rewires. Pruning does the 5 rounds an epoch that a 20-epoch fit averages."""
-    learners = {name: make_learner(recipe, *mnist("train")) for name, recipe in RECIPES.items()}
-
-    def fit(name):
-        learn = learners[name]
-        if name == "prune98":
-            learn.prune.rounds = 10
-        learn.fit_one_cycle(2, RECIPES[name].lr)
-
-    seconds = interleaved_medians({name: partial(fit, name) for name in learners}, rounds=3)
-    rows = [[name, f"{each / 2:.2f}", f"{seconds['dense'] / each:.2f}×"] for name, each in seconds.items()]
-    print_table(["recipe", "seconds an epoch", "speed against dense"], rows)
+        print(f"{recipe}: {score:.2f}% on validation", flush=True)
 
 
 def overhead(_):
@@ -181,20 +177,21 @@ def overhead(_):
         learn = make_learner(Recipe("static", sparsity, bs=bs), x, y, widths)
         rigl = RigLCallback(end=1, anneal=False)
         fits = {"static": partial(learn.fit, 1, 1e-3), "rigl": partial(learn.fit, 1, 1e-3, cbs=rigl)}
-        static, rewired = interleaved_medians(fits, rounds=5).values()
+        static, rewired = interleaved_medians(fits, rounds=3).values()
         times = (f"{1000 * each / steps:.2f}" for each in (static, rewired))
         rows.append(["-".join(map(str, widths)), f"{sparsity:.0%}", bs, *times, f"{rewired / static - 1:+.1%}"])
     print_table(["MLP", "sparsity", "batch", "ms a step, fixed pattern", "with RigL", "added"], rows)
 
 
 if __name__ == "__main__":
-    commands = {each.__name__: each for each in (accuracy, validate, epoch, overhead)}
+    commands = {each.__name__: each for each in (accuracy, validate, overhead)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("words", nargs="*")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     # Moments of unused weights decay into denormal numbers, which would slow the dense baseline most.
     torch.set_flush_denormal(True)
     print(hardware(), flush=True)
-    commands[arguments.command](arguments.words)
+    commands[arguments.command](arguments)
