@@ -18,7 +18,8 @@ from torch.overrides import TorchFunctionMode
 
 from fastsparana.ensemble.backends import call_member
 from fastsparana.ensemble.batches import leaves
-from fastsparana.ensemble.rules import RECURRENT, RULES
+from fastsparana.ensemble.recurrent import RECURRENT
+from fastsparana.ensemble.rules import RULES
 from fastsparana.ensemble.slots import Rollback, Slots
 
 _CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
@@ -27,7 +28,7 @@ _ATTENTION = {F.multi_head_attention_forward, F.scaled_dot_product_attention}
 # Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
 _MEAN_ACTIVATION_LIMIT = 24_000
 _MEAN_CONVOLUTION_LIMIT = 3_000_000
-_RECURRENT_STATE_LIMIT = 600
+_RECURRENT_STATE_LIMIT = 512
 
 # %% ../../nbs/api/ensemble/plans.ipynb #a69c0654
 @dataclass

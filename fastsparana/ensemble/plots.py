@@ -36,14 +36,14 @@ def plot_members(
     history = self.member_history()
     if monitor not in history:
         raise ValueError(f"monitor must be one of {list(history.columns[2:])}, not {monitor!r}.")
-    ax = ax or plt.subplots()[1]
+    ax = ax or plt.subplots(layout="constrained")[1]
     for member, rows in history.groupby("member"):
         settings = "".join(f", {name} {rows[name].iloc[0]:.2g}" for name in ("lr", "wd") if name in rows)
         ax.plot(rows["epoch"], rows[monitor], marker=".", label=f"member {member}{settings}")
     ax.set(xlabel="epoch", ylabel=monitor, yscale="log" if log else "linear")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if self.model.world_size <= _MOST_IN_LEGEND:
-        ax.legend()
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 # %% ../../nbs/api/ensemble/plots.ipynb #95cd6748
@@ -64,7 +64,7 @@ def plot_member_fits(
     ensemble, callback = ensemble_in(self, "plot_member_fits"), ensemble_callback_of(self)
     batches = list(islice(self.dls.train if callback is None else callback._train_loader(), n_batches))
     points = [_own_points(batches, i) for i in range(ensemble.world_size)]
-    ax = ax or plt.subplots()[1]
+    ax = ax or plt.subplots(layout="constrained")[1]
 
     def draw(model: torch.nn.Module, x: Tensor, **style: Any) -> None:
         grid = torch.linspace(x.min(), x.max(), 200, dtype=x.dtype).view(-1, *x.shape[1:])

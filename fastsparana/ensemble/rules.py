@@ -7,7 +7,6 @@ __all__ = []
 
 # %% ../../nbs/api/ensemble/rules.ipynb #b30a474e
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,67 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.ensemble.batches import on_stacks
-
-# %% ../../nbs/api/ensemble/rules.ipynb #3b0110c5
-State = tuple[Tensor, ...]
-Cell = Callable[[Tensor, State, Tensor, Tensor], State]
-
-
-def _lstm_cell(inputs: Tensor, state: State, weight: Tensor, _: Tensor) -> State:
-    enter, forget, candidate, output = torch.baddbmm(inputs, weight, state[0]).chunk(4, dim=1)
-    memory = torch.addcmul(forget.sigmoid() * state[1], enter.sigmoid(), candidate.contiguous().tanh())
-    return output.sigmoid() * memory.tanh(), memory
-
-
-def _gru_cell(inputs: Tensor, state: State, weight: Tensor, bias: Tensor) -> State:
-    sizes = [2 * state[0].shape[1], state[0].shape[1]]
-    input_gates, input_new = inputs.split(sizes, dim=1)
-    hidden_gates, hidden_new = torch.baddbmm(bias, weight, state[0]).split(sizes, dim=1)
-    reset, update = (input_gates + hidden_gates).sigmoid().chunk(2, dim=1)
-    new = torch.addcmul(input_new, reset, hidden_new).tanh()
-    return (torch.addcmul(new, update, state[0] - new),)
-
-
-def _plain_cell(
-    activation: Callable[[Tensor], Tensor], inputs: Tensor, state: State, weight: Tensor, _: Tensor
-) -> State:
-    return (activation(torch.baddbmm(inputs, weight, state[0])),)
-
-
-def _run_direction(cell: Cell, backwards: bool, x: Tensor, *tensors: Tensor) -> State:
-    "One direction of one layer over `x` of shape `(n, time, batch, features)`: the outputs, then the last state."
-    input_weight, weight, input_bias, bias, *first_state = tensors
-    state = tuple(each.mT.contiguous() for each in first_state)
-    # Only a GRU needs its two biases apart.
-    input_bias, bias = (input_bias if cell is _gru_cell else input_bias + bias).unsqueeze(2), bias.unsqueeze(2)
-    steps, outputs = torch.baddbmm(input_bias, input_weight, x.flatten(1, 2).mT).split(x.shape[2], dim=2), []
-    for step in reversed(steps) if backwards else steps:
-        state = cell(step, state, weight, bias)
-        outputs.append(state[0])
-    return torch.stack(outputs[::-1] if backwards else outputs, dim=1).mT, *(each.mT for each in state)
-
-
-def _recurrent(cell: Cell, x: Tensor, hidden: Any, weights: Any, *options: Any) -> State:
-    if not isinstance(weights, list | tuple) or isinstance(options[0], list | tuple):
-        raise NotImplementedError("packed sequences cannot be batched")
-    has_bias, n_layers, dropout, training, bidirectional, batch_first = options
-    directions, count = 1 + bidirectional, 4 if has_bias else 2
-    if len(weights) != n_layers * directions * count:
-        raise NotImplementedError("an LSTM with proj_size cannot be batched")
-    hidden = (hidden,) if isinstance(hidden, Tensor) else hidden
-    x, last_states = x.transpose(0, 1) if batch_first else x, []
-    for layer in range(n_layers):
-        x, outputs = F.dropout(x, dropout, training) if layer and dropout else x, []
-        for direction in range(directions):
-            at = layer * directions + direction
-            own = list(weights[at * count : (at + 1) * count])
-            own += [own[0].new_zeros(len(own[0]))] * (4 - count)
-            run = partial(_run_direction, cell, direction == 1)
-            output, *state = on_stacks(run, x, *own, *(each[at] for each in hidden))
-            outputs.append(output)
-            last_states.append(state)
-        x = torch.cat(outputs, dim=-1) if bidirectional else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *(torch.stack(each) for each in zip(*last_states, strict=True))
+from fastsparana.ensemble.recurrent import RECURRENT
 
 # %% ../../nbs/api/ensemble/rules.ipynb #739ed3b6
 def _embedding(
@@ -119,12 +58,8 @@ def _batch_norm(
     return on_stacks(side_by_side, input, running_mean, running_var, weight, bias)
 
 # %% ../../nbs/api/ensemble/rules.ipynb #c4c39951
-RECURRENT = {torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu}
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
-    torch.lstm: partial(_recurrent, _lstm_cell),
-    torch.gru: partial(_recurrent, _gru_cell),
-    torch.rnn_tanh: partial(_recurrent, partial(_plain_cell, torch.tanh)),
-    torch.rnn_relu: partial(_recurrent, partial(_plain_cell, torch.relu)),
+    **RECURRENT,
     F.embedding: _embedding,
     F.batch_norm: _batch_norm,
 }
