@@ -59,7 +59,7 @@ METHODS = {
 
 
 def digits(split):
-    return moving_digits(2400), moving_digits(1200, split), {}
+    return moving_digits(1800), moving_digits(1200, split), {}
 
 
 class ActionClips:

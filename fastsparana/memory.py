@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['peak_memory']
 
-# %% ../nbs/api/memory.ipynb #f1f5cdf5
+# %% ../nbs/api/memory.ipynb #30d0bc7d
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import accumulate
 from typing import Any
 
 import torch
@@ -23,6 +23,14 @@ def _native_stderr_muted() -> Iterator[None]:
             yield
         finally:
             os.dup2(original.fileno(), 2)
+
+
+def _allocations(events: list[Any]) -> Iterator[Any]:
+    while events:
+        event = events.pop()
+        events += event.children
+        if event.name == "[memory]" and event.extra_fields.device.type == "cpu":
+            yield event
 
 
 def _cpu_peak(function: Callable[[], object]) -> int:
@@ -39,16 +47,21 @@ def _cpu_peak(function: Callable[[], object]) -> int:
         with _native_stderr_muted():
             profile.__exit__(None, None, None)
     results: Any = profile.kineto_results
-    changes = [
-        (event.start_ns(), event.nbytes())
-        for event in results.events()
-        if event.name() == "[memory]" and event.device_type() == torch.autograd.DeviceType.CPU
-    ]
-    changes.sort(key=lambda change: change[0])
-    return max(accumulate((size for _, size in changes), initial=0))
+    live: dict[int, int] = {}
+    held = peak = 0
+    for event in sorted(_allocations(results.experimental_event_tree()), key=lambda event: event.start_time_ns):
+        block = event.extra_fields
+        # The size reported for the release of an older block may be that of another which once had its address.
+        held -= live.pop(block.ptr, 0)
+        if block.alloc_size > 0:
+            live[block.ptr] = block.alloc_size
+            held += block.alloc_size
+        peak = max(peak, held)
+    return peak
 
 
 def _cuda_peak(function: Callable[[], object], device: torch.device) -> int:
+    gc.collect()  # or garbage released meanwhile would hide a part of the peak
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     function()

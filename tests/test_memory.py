@@ -54,3 +54,9 @@ def test_nothing_is_printed(capfd):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda():
     assert peak_memory(lambda: torch.empty(2**20, device="cuda"), "cuda") == 4 * 2**20
+
+
+def test_releasing_an_older_block_hides_nothing():
+    older = []
+    peak_memory(lambda: older.append(block(5)))
+    assert peak_memory(lambda: (older.clear(), block(2))) == 2 * MB

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -95,14 +96,10 @@ def _checkpoints_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]
     generator += "_impl" if hasattr(checkpointing, generator + "_impl") else ""
     start, apply = getattr(checkpointing, generator), checkpointing.CheckpointFunction.apply
 
-    class Reentrant(checkpointing.CheckpointFunction):
-        @classmethod
-        def apply(cls, function: Callable[..., Any], *args: Any) -> Any:
-            return apply(wrap(function), *args)
-
+    reentrant = SimpleNamespace(apply=lambda function, *args: apply(wrap(function), *args))
     with (
         override_attribute(checkpointing, generator, lambda function, *a, **k: start(wrap(function), *a, **k)),
-        override_attribute(checkpointing, "CheckpointFunction", Reentrant),
+        override_attribute(checkpointing, "CheckpointFunction", reentrant),
     ):
         yield
 

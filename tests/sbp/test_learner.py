@@ -1,5 +1,7 @@
 import copy
+import gc
 import pickle
+from contextlib import nullcontext
 
 import matplotlib.pyplot as plt
 import pytest
@@ -23,7 +25,10 @@ from fastai.vision.all import (
 )
 from torch import nn
 
+from fastsparana.memory import peak_memory
 from fastsparana.sbp.callback import SBPCallback, sbp_splitter
+from fastsparana.sbp.checkpoints import checkpointed
+from fastsparana.sbp.context import stochastic_backprop
 from fastsparana.sbp.plots import plot_kept_frames
 from fastsparana.sbp.report import measure_sbp
 from fastsparana.sbp.sites import find_sites
@@ -196,3 +201,25 @@ def test_the_picture_shows_what_was_kept():
     assert plot_kept_frames(learn.sbp).images[0].get_array().sum(0).tolist() == [0, 4, 0, 0, 0, 0, 4, 0]
     with pytest.raises(ValueError, match="but to 'encoder'"):
         plot_kept_frames(learn, "head")
+
+
+@pytest.mark.parametrize("sampler", ["uniform", "diverse_gradient"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_activation_or_gradient_waits_for_the_garbage_collector(kind, sampler):
+    model, inputs = KINDS[kind](0.1)
+
+    def steps(n):
+        for _ in range(n):
+            with (
+                stochastic_backprop(model, sampler=sampler),
+                checkpointed(model, sites) if kind != "video" else nullcontext(),
+            ):
+                model(*inputs).sum().backward()
+
+    sites = find_sites(model, SBPCallback().sbp_settings)
+    steps(1)
+    gc.disable()
+    try:
+        assert peak_memory(lambda: steps(3)) < 1.1 * peak_memory(lambda: steps(1))
+    finally:
+        gc.enable()
