@@ -11,7 +11,7 @@ from itertools import pairwise
 import fastai.callback.progress  # noqa: F401
 import torch
 import torch.nn.functional as F
-from fastai.basics import CrossEntropyLossFlat, DataLoaders, Learner, MSELossFlat, TfmdDL, noop
+from fastai.basics import SGD, Adam, CrossEntropyLossFlat, DataLoaders, Learner, MSELossFlat, TfmdDL, noop
 from fastai.tabular.model import TabularModel
 from harness import hardware, interleaved_medians, print_table
 from torch import nn
@@ -91,6 +91,7 @@ SMALL = {
 }
 LARGE = {
     "MLP 784-512-512-4": (partial(mlp, 784, 512, 512, 4), floats(784)),
+    "MLP 784-120-4": (partial(mlp, 784, 120, 4), floats(784)),
     "Conv2d 3-8-8, 16×16": (partial(convnet, 2, 3, 8, 8), floats(3, 16, 16)),
     "Conv2d 3-32-32, 8×8": (partial(convnet, 2, 3, 32, 32), floats(3, 8, 8)),
     "Conv2d 3-32-32, 16×16": (partial(convnet, 2, 3, 32, 32), floats(3, 16, 16)),
@@ -178,15 +179,17 @@ def bench_shuffle(args):
 
 
 def bench_models(args):
-    rows = []
-    for name, (modelfn, inputs) in (SMALL | LARGE).items():
+    rows, opt_func = [], SGD if args.sgd else Adam
+    for name, (modelfn, inputs) in (LARGE if args.large else SMALL | LARGE).items():
         if args.only not in name:
             continue
-        n, steps = (32, 10) if name in SMALL else (8, 5)
+        n, steps = 32 if name in SMALL else 8, 10
         n = args.members[0] if args.members else n
         dls = loaders([*inputs(steps * BATCH), torch.randint(4, (steps * BATCH,))], args.device)
-        learn = ensemble_learner(dls, modelfn, n, loss_func=CrossEntropyLossFlat(), backend=args.backend)
-        loop = Learner(dls, Loop(modelfn() for _ in range(n)), loss_func=loop_loss)
+        learn = ensemble_learner(
+            dls, modelfn, n, loss_func=CrossEntropyLossFlat(), backend=args.backend, opt_func=opt_func
+        )
+        loop = Learner(dls, Loop(modelfn() for _ in range(n)), loss_func=loop_loss, opt_func=opt_func)
         seconds = interleaved_medians(
             {"loop": epoch_of(loop), "ours": epoch_of(learn)}, args.rounds, device=args.device
         )
@@ -216,6 +219,8 @@ if __name__ == "__main__":
     parser.add_argument("--members", type=int, nargs="+", help="ensemble sizes, in place of the part's own")
     parser.add_argument("--only", default="", help="in models, only those whose name contains this")
     parser.add_argument("--backend", default="auto", help="in models, the ensemble's backend")
+    parser.add_argument("--sgd", action="store_true", help="in models, plain SGD in place of Adam")
+    parser.add_argument("--large", action="store_true", help="in models, only the large ones")
     arguments = parser.parse_args()
     if not set(arguments.part) <= parts.keys():
         parser.error(f"a part is one of {', '.join(parts)}")

@@ -34,6 +34,8 @@ from fastsparana.ensemble.stacking import Attributes, set_attribute
 from fastsparana.members import StackedMembers
 from fastsparana.overrides import override_attribute
 
+LARGE_WEIGHT = 30_000  # entries in one member
+
 # %% ../../nbs/api/ensemble/backends.ipynb #b4f0058f
 _ELEMENTWISE = {
     getattr(owner, name)
@@ -137,10 +139,34 @@ class _Rows(torch.autograd.Function):
         return total
 
 
-def _rows_of(slots: Slots) -> list[tuple[Tensor, ...]]:
+def _add_gradient(stack: Tensor, member: int, row: Tensor) -> None:
+    if row.grad is not None:
+        stack.grad = torch.zeros_like(stack) if stack.grad is None else stack.grad
+        stack.grad[member].add_(row.grad)
+        row.grad = None
+
+
+def _accumulating_rows(stack: Tensor) -> list[Tensor]:
+    "Rows that add their gradients straight to `stack.grad`. Building a gradient for a whole large stack costs as much again."
+    rows = [row.requires_grad_() for row in stack.detach().unbind()]
+    for member, row in enumerate(rows):
+        row.register_post_accumulate_grad_hook(partial(_add_gradient, stack, member))
+    return rows
+
+
+def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]:
     tables = {id(t) for m in slots.modules.values() if vars(m).get("sparse") is True for t in m._parameters.values()}
 
     def rows(stack: Tensor) -> Sequence[Tensor]:
+        hooked = stack._backward_hooks or stack._post_accumulate_grad_hooks
+        if (
+            accumulate
+            and stack.requires_grad
+            and stack.is_leaf
+            and stack.numel() >= LARGE_WEIGHT * len(stack)
+            and not hooked
+        ):
+            return _accumulating_rows(stack)
         if id(stack) in tables:
             return _Rows.apply(stack)
         if stack.requires_grad or not stack.is_floating_point():
@@ -195,9 +221,12 @@ def call_member(root: nn.Module, inputs: Any, member: int) -> Any:
     )
 
 
-def run_loop(model: StackedMembers, slots: Slots, attributes: list[Attributes], inputs: Any) -> Any:
-    "The members' outputs, one member after another."
-    return stack_members(for_each_member(model, slots, attributes, partial(call_member, slots.root, inputs)), Tensor)
+def run_loop(
+    model: StackedMembers, slots: Slots, attributes: list[Attributes], inputs: Any, accumulate: bool = False
+) -> Any:
+    "The members' outputs, one after another. With `accumulate`, large weights get gradients from `backward` alone."
+    work = partial(call_member, slots.root, inputs)
+    return stack_members(for_each_member(model, slots, attributes, work, _rows_of(slots, accumulate)), Tensor)
 
 # %% ../../nbs/api/ensemble/backends.ipynb #0a393c66
 class _MemberGraph(torch.autograd.Function):

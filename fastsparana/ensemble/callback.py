@@ -221,7 +221,8 @@ class EnsembleCallback(AttachedCallback):
         learn = self.learn
         if any(map(any, self._markers)):
             learn.xb, learn.yb = map(marked_again, (learn.xb, learn.yb), self._markers)
-        yield
+        with override_attribute(learn.model._runner, "accumulate", True):
+            yield
 
     def after_loss(self) -> None:
         learn = self.learn

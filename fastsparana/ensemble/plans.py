@@ -16,7 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsparana.ensemble.backends import call_member
+from fastsparana.ensemble.backends import LARGE_WEIGHT, call_member
 from fastsparana.ensemble.batches import leaves
 from fastsparana.ensemble.recurrent import RECURRENT
 from fastsparana.ensemble.rules import RULES
@@ -29,6 +29,8 @@ _ATTENTION = {F.multi_head_attention_forward, F.scaled_dot_product_attention}
 _MEAN_ACTIVATION_LIMIT = 24_000
 _MEAN_CONVOLUTION_LIMIT = 3_000_000
 _RECURRENT_STATE_LIMIT = 512
+_WEIGHT_LIMIT = 100_000
+_STACK_BYTES_LIMIT = 2**24  # a larger gradient comes from fresh pages in each step
 
 # %% ../../nbs/api/ensemble/plans.ipynb #a69c0654
 @dataclass
@@ -90,6 +92,11 @@ def _mean(counts: list[int]) -> float:
     return sum(counts) / max(len(counts), 1)
 
 
+def _is_large_weight(stack: Tensor) -> bool:
+    size = stack[0].numel() if stack.requires_grad else 0
+    return size > _WEIGHT_LIMIT or (size >= LARGE_WEIGHT and stack.nbytes > _STACK_BYTES_LIMIT)
+
+
 def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
     "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching."
     undo, tally = Rollback(slots), Tally()
@@ -104,6 +111,8 @@ def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
         plan.loop_reason = "the model uses activation checkpointing"
     elif weigh_cost and _mean(tally.convolutions) > _MEAN_CONVOLUTION_LIMIT:
         plan.loop_reason = "convolutions this large are faster one member at a time on the CPU"
+    elif weigh_cost and torch.is_grad_enabled() and any(map(_is_large_weight, slots.tensors)):
+        plan.loop_reason = "weights this large are faster one member at a time on the CPU"
     elif weigh_cost and tally.largest_state > _RECURRENT_STATE_LIMIT:
         plan.loop_reason = "torch's fused kernel is faster for a recurrent state this large on the CPU"
     elif weigh_cost and _mean(tally.activations) > _MEAN_ACTIVATION_LIMIT:

@@ -49,13 +49,15 @@ def _copy_for_each(n: int, tensor: Tensor) -> Tensor:
 class Runner:
     "Runs the members of one ensemble."
 
+    accumulate = False  # set while the only use of the graph is a Learner's `backward`
+
     def __init__(self, requested: str, attributes: list[Attributes]) -> None:
         self.requested, self.attributes = requested, attributes
         self.plans: dict[Any, Plan] = {}
         self.last: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plans": {}, "last": None}
+        return vars(self) | {"plans": {}, "last": None, "accumulate": False}
 
     def describe(self, model: StackedMembers) -> str:
         reason = self._reason_to_loop(model, Slots(model.stacked))
@@ -113,7 +115,9 @@ class Runner:
 
     def _loop(self, model: StackedMembers, slots: Slots, inputs: Any, plan: Plan) -> Any:
         self.last = f"loop: {plan.loop_reason}"
-        return (run_recomputing_loop if plan.recomputes else run_loop)(model, slots, self.attributes, inputs)
+        if plan.recomputes:
+            return run_recomputing_loop(model, slots, self.attributes, inputs)
+        return run_loop(model, slots, self.attributes, inputs, self.accumulate and torch.is_grad_enabled())
 
     def _loop_untried(self, model: StackedMembers, slots: Slots, inputs: Any, reason: str) -> Any:
         "The loop, with no trial pass to fire hooks once too often. The first real pass shows whether the model recomputes."

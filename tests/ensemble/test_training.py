@@ -40,6 +40,17 @@ def test_models(name):
     assert not learn.model.backend.startswith("loop")
 
 
+def test_large_weights_accumulate_their_gradients_in_the_loop():
+    def wide():
+        return nn.Sequential(nn.Linear(6, 320), shared := nn.Linear(320, 320), nn.Tanh(), shared, nn.Linear(320, 3))
+
+    cbs = lambda: [GradientAccumulation(16), GradientClip(0.5)]  # noqa: E731
+    learn = assert_trains_as_alone(make_dls(), wide, lambda learn: learn.fit(2, 0.1), cbs, n=2, opt_func=SGD)
+    output = learn.model.train()(torch.randn(8, 6))
+    assert learn.model.backend.startswith("loop: weights this large")
+    assert torch.autograd.grad(output.sum(), learn.model.stacked[1].weight)[0].any()
+
+
 def normalized_step(p, lr, visits=0, **_):
     p.data.sub_(lr * p.grad / (1e-3 + p.grad.norm()) / (1 + visits))
     return {"visits": visits + p.grad.abs().max().item()}
