@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from fastai.learner import SkipToEpoch
+from torch.nn.parallel import DistributedDataParallel
 
 from fastsparana.members import unwrapped
 from fastsparana.optimizer_state import saved_state
@@ -122,6 +123,16 @@ class PruneCallback(ScopedCallback):
         if any(layer.is_sparse and layer.parameter.shape != shape for layer, shape in fit.shapes.items()):
             forget_moments(self.learn.opt)
         self._warn_if_unfinished(fit)
+
+    @contextmanager
+    def during_fit(self) -> Iterator[None]:
+        wrapped = isinstance(self.learn.model, DistributedDataParallel)
+        if wrapped and self._fit is not None and any(layer.is_sparse for layer in self._fit.targets):
+            raise ValueError(
+                "Pruning a sparse layer shortens its `values`, which DistributedDataParallel cannot follow. "
+                "Use learn.distributed_ctx() in place of distrib_ctx, or prune the layers while they are dense."
+            )
+        yield
 
     @contextmanager
     def during_step(self) -> Iterator[None]:

@@ -49,8 +49,8 @@ class _RewireCallback(ScopedCallback):
         self.fraction, self.every, self.end, self.anneal, self.chosen_layers = fraction, every, end, anneal, layers
 
     @contextmanager
-    def around_fit(self) -> Iterator[None]:
-        learn = self.learn
+    def during_fit(self) -> Iterator[None]:
+        learn = self.learn  # fastai's distrib_ctx wraps the model in before_fit, which is over by now
         layers = [layer for layer in find_layers(learn.model, self.chosen_layers, "rewire") if layer.is_sparse]
         if not layers:
             raise ValueError(

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsparana.members import unwrapped
 from fastsparana.ranks import copy_from_first_replica_, mean_over_replicas_
 from fastsparana.sparse.budgets import check_choice
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of
@@ -83,7 +84,7 @@ def _input_means(model: nn.Module, layers: Sequence[LayerWeights], data: Iterabl
 
     with torch.no_grad(), evaluating(model), watching(model, layers, add):
         for inputs, _ in data:
-            model(*inputs)
+            unwrapped(model)(*inputs)
     means: dict[str, ByLayer] = {name: {} for name in _INPUT_MEANS}
     for layer in layers:
         device = layer.parameter.device
@@ -113,7 +114,8 @@ def _mean_gradients(model: nn.Module, layers: Sequence[LayerWeights], data: Iter
             weight.requires_grad_(True)
         for inputs, targets in data:
             size = count_items(inputs)
-            grads = torch.autograd.grad(loss_func(model(*inputs), *targets), weights, materialize_grads=True)
+            loss = loss_func(unwrapped(model)(*inputs), *targets)
+            grads = torch.autograd.grad(loss, weights, materialize_grads=True)
             for total, grad in zip(totals, grads, strict=True):
                 total.add_(grad, alpha=size)
             count += size

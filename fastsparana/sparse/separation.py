@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsparana.members import module_tree, one_by_one, running_member
+from fastsparana.members import module_tree, one_by_one, running_member, unwrapped
 from fastsparana.scopes import ScopedCallback, in_lr_find
 from fastsparana.sparse.budgets import check_count
 from fastsparana.sparse.layer_weights import Layers, find_layers, model_of, modules_named
@@ -95,7 +95,7 @@ def class_separation(
             stack.enter_context(layer.register_forward_hook(partial(keep, name)))
         for inputs, targets in batches(model, dl, n_batches, "Class separation"):
             labels = _labels(targets)
-            module(*inputs)
+            unwrapped(module)(*inputs)
             for (name, member), calls in outputs.items():
                 if (
                     _has_a_row_each(calls, len(labels))
