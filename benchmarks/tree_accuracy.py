@@ -6,6 +6,7 @@ Without --glove, "pretrained" takes DistilBERT's input embeddings, with huggingf
 """
 
 import argparse
+import contextlib
 import statistics
 import tempfile
 import time
@@ -25,7 +26,7 @@ EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 6}
 
 
 def distilbert_vectors(words):
-    """Each word's vector is the mean of the input embeddings of its pieces, centred and scaled to about GloVe's size."""
+    """The mean of the input embeddings of each word's pieces, centred and scaled to about GloVe's size."""
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
     from tokenizers import Tokenizer
@@ -51,7 +52,7 @@ def accuracies_on_test_set(dls, name, vectors, seed):
     with tempfile.TemporaryDirectory() as folder:
         cell = "lstm" if name == "pretrained" else name
         learn = tree_learner(dls, cell, vectors=vectors, metrics=[root_accuracy, node_accuracy], path=folder)
-        with learn.no_bar(), learn.no_logging():
+        with learn.no_bar(), learn.no_logging(), contextlib.redirect_stdout(None):
             start = time.process_time()
             learn.fit(EPOCHS[name], cbs=SaveModelCallback("root_accuracy"))
             seconds = time.process_time() - start

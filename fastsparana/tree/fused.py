@@ -18,8 +18,8 @@ from fastsparana.overrides import is_plain
 from fastsparana.tree.batch import Layout
 from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 
-# %% ../../nbs/api/tree/fused.ipynb #fd6b13c0
-def _arrays(*tensors: Tensor) -> tuple[Any, ...]:
+# %% ../../nbs/api/tree/fused.ipynb #3ba5c55a
+def as_arrays(*tensors: Tensor) -> tuple[Any, ...]:
     "Contiguous arrays, which share the memory of tensors that are contiguous."
     return tuple(each.detach().contiguous().numpy() for each in tensors)
 
@@ -40,7 +40,7 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
     depth, width = weight.shape if bias is None else weight.shape[::-1]
     out = rows.new_empty(len(rows), padded(width))
-    arrays = _arrays(rows, weight)
+    arrays = as_arrays(rows, weight)
     product(*arrays, bias is not None, _padded_bias(bias, padded(width)), aligned(depth * padded(width)), out.numpy())
     return out[:, :width]
 
@@ -139,7 +139,7 @@ class _ChildSumLevels(torch.autograd.Function):
             words.new_zeros(layout.n_rows, n) for n in (size, size, size, padded(3 * size))
         )
         saved = hidden, memory, summed, gates, words.new_empty(len(layout.children), size)
-        tree_child_sum.forward(ctx.layout, *_arrays(words), _arrays(gate_weight, forget_weight), _arrays(*saved))
+        tree_child_sum.forward(ctx.layout, *as_arrays(words), as_arrays(gate_weight, forget_weight), as_arrays(*saved))
         ctx.save_for_backward(gate_weight, forget_weight, *saved)
         return hidden
 
@@ -152,14 +152,21 @@ class _ChildSumLevels(torch.autograd.Function):
         (n_rows, size), n_words = grad.shape, int(ctx.layout[0][1])
         d_memory, d_gates, d_forget_terms = (grad.new_zeros(n_rows, n) for n in (size, 3 * size, size))
         d_hidden, d_words = grad.clone(memory_format=torch.contiguous_format), grad.new_zeros(n_words + 1, 4 * size)
-        gradients = _arrays(d_hidden, d_memory, d_gates, d_forget_terms, d_words)
-        tree_child_sum.backward(ctx.layout, _arrays(gate_weight, forget_weight), _arrays(*saved), gradients)
+        gradients = as_arrays(d_hidden, d_memory, d_gates, d_forget_terms, d_words)
+        tree_child_sum.backward(ctx.layout, as_arrays(gate_weight, forget_weight), as_arrays(*saved), gradients)
         hidden, _, summed, *_ = saved
         d_gate_weight = _weight_gradient(d_gates[n_words:], summed[n_words:])
         return d_words, d_gate_weight, _weight_gradient(d_forget_terms, hidden), None
 
-# %% ../../nbs/api/tree/fused.ipynb #69353ac9
-def _is_ordinary(tensor: Tensor | None, *shape: int) -> bool:
+# %% ../../nbs/api/tree/fused.ipynb #7cba906a
+def may_compile() -> bool:
+    "Whether torch is running operations as they come, so that a kernel can replace some."
+    return not (
+        torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+    )
+
+
+def is_ordinary(tensor: Tensor | None, *shape: int) -> bool:
     "Whether the kernels, which check nothing, may read `tensor`."
     is_tensor = type(tensor) in (Tensor, nn.Parameter)
     return (
@@ -167,16 +174,16 @@ def _is_ordinary(tensor: Tensor | None, *shape: int) -> bool:
     )
 
 
-def _is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True) -> bool:
-    if not (is_plain(layer, nn.Linear) and _is_ordinary(layer.weight, n_out, n_in)):
+def is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True) -> bool:
+    if not (is_plain(layer, nn.Linear) and is_ordinary(layer.weight, n_out, n_in)):
         return False
-    return _is_ordinary(layer.bias, n_out) if has_bias else layer.bias is None
+    return is_ordinary(layer.bias, n_out) if has_bias else layer.bias is None
 
 
 def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
     n_words, emb_sz = vectors.shape
     pays = n_words >= 32 and torch.get_num_threads() == 1
-    if pays and _is_ordinary(vectors, n_words, emb_sz) and _is_plain_linear(layer, emb_sz, n_gates):
+    if pays and is_ordinary(vectors, n_words, emb_sz) and is_plain_linear(layer, emb_sz, n_gates):
         return _Linear.apply(vectors, layer.weight, layer.bias)
     return layer(vectors)
 
@@ -184,8 +191,8 @@ def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
 def _run_child_sum(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
     size = cell.hidden_sz
     if not (
-        _is_plain_linear(cell.child_gates, size, 3 * size, False)
-        and _is_plain_linear(cell.child_forget, size, size, False)
+        is_plain_linear(cell.child_gates, size, 3 * size, False)
+        and is_plain_linear(cell.child_forget, size, size, False)
     ):
         return None
     # A hook on these must see each node, as it would if the cell were called.
@@ -195,7 +202,7 @@ def _run_child_sum(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
     words = torch.cat(
         [_word_gates(cell.word_gates, vectors, 3 * size), _word_gates(cell.word_forget, vectors, size)], 1
     )
-    if not _is_ordinary(words, layout.n_words + 1, 4 * size):
+    if not is_ordinary(words, layout.n_words + 1, 4 * size):
         return None
     return _ChildSumLevels.apply(words, cell.child_gates.weight, cell.child_forget.weight, layout)
 
@@ -205,7 +212,7 @@ def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
     kind = type(cell)
     if kind not in (RvNNCell, RNTNCell, TreeLSTMCell, ChildSumCell) or not is_plain(cell, kind) or "leaf" in vars(cell):
         return None
-    if torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling():
+    if not may_compile():
         return None
     if kind is ChildSumCell:
         return _run_child_sum(cell, vectors, layout)
@@ -213,14 +220,14 @@ def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
         return None
     size, is_lstm = cell.hidden_sz, kind is TreeLSTMCell
     layer = cell.child_gates if is_lstm else cell.compose
-    if not _is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size):
+    if not is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size):
         return None
-    if kind is RNTNCell and not _is_plain_linear(cell.tensor, 4 * size**2, size, has_bias=False):
+    if kind is RNTNCell and not is_plain_linear(cell.tensor, 4 * size**2, size, has_bias=False):
         return None
     from fastsparana.kernels.tree_cells import LSTM, RNTN, RVNN
 
     leaves = _word_gates(cell.word_gates, vectors, 3 * size) if is_lstm else cell.leaf(vectors)
-    if not _is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size):
+    if not is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size):
         return None
     if kind is RNTNCell:
         weight = torch.cat([layer.weight, cell.tensor.weight.reshape(-1, 2 * size)])

@@ -47,16 +47,16 @@ class _Recipe:
     dropout: float
     emb_dropout: float
     lr: float
-    word_lr_scale: float  # the word vectors' rate over the others'
-    initial_sum: float
-    word_initial_sum: float
-    emb_std: float
+    word_lr_scale: float = 1.0  # the word vectors' rate over the others'
+    initial_sum: float = 0.0
+    word_initial_sum: float = 1e-3
+    emb_std: float = 0.02
 
 
 _RECIPES = {
-    "rnn": _Recipe(RvNNCell, 35, 35, 0.1, 0.4, 0.025, 4.0, 0.1, 1e-3, 0.02),
-    "rntn": _Recipe(RNTNCell, 25, 25, 0.1, 0.3, 0.03, 2.0, 10.0, 1e-3, 0.02),
-    "lstm": _Recipe(TreeLSTMCell, 300, 150, 0.5, 0.5, 0.05, 1.0, 0.0, 0.0, 0.1),
+    "rnn": _Recipe(RvNNCell, 35, 35, dropout=0.1, emb_dropout=0.4, lr=0.025, word_lr_scale=4.0, initial_sum=0.1),
+    "rntn": _Recipe(RNTNCell, 25, 25, dropout=0.1, emb_dropout=0.3, lr=0.03, word_lr_scale=2.0, initial_sum=10.0),
+    "lstm": _Recipe(TreeLSTMCell, 300, 150, dropout=0.5, emb_dropout=0.5, lr=0.05, word_initial_sum=0.0, emb_std=0.1),
 }
 _RECIPES["child_sum"] = replace(_RECIPES["lstm"], cell=ChildSumCell)
 _OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0, emb_std=0.1)
@@ -141,11 +141,16 @@ class TreeLearner(Learner):
         if not (isinstance(event_name, str) and event_name in _BATCH_EVENTS):
             super().__call__(event_name)
             return
-        for callback in sorted(self.cbs.items, key=attrgetter("order")):
-            # fastai looks for each event that a callback lacks on the Learner, and then on the model.
-            kind = type(callback)
-            if hasattr(kind, event_name) or event_name in vars(callback) or kind.__call__ is not Callback.__call__:
-                callback(event_name)
+        # fastai looks for each event that a callback lacks on the Learner, and then on the model.
+        listening = [
+            each
+            for each in self.cbs.items
+            if event_name in vars(each)
+            or hasattr(each.__class__, event_name)
+            or each.__class__.__call__ is not Callback.__call__
+        ]
+        for callback in sorted(listening, key=attrgetter("order")):
+            callback(event_name)
 
     def _set_device(self, batch: Any) -> Any:
         if not isinstance(batch[0], TreeBatch):
@@ -175,7 +180,7 @@ def annotate(
     self: Learner,
     trees: Tree | str | Sequence[Tree | str],  # A tree, its brackets, or a list of them
 ) -> Any:
-    "The tree, or the list of trees, with a predicted label on every node."
+    "The tree, or the list of trees, with a predicted label on every node. `TreeBlock(binarize=True)` applies first."
     if not isinstance(self.dls.valid, TreeDL) or not hasattr(self.dls, "vocab"):
         raise TypeError("annotate needs a Learner that classifies trees.")
     is_single = isinstance(trees, Tree | str)

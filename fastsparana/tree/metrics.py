@@ -14,6 +14,7 @@ from fastai.learner import Metric
 from torch import Tensor
 
 from fastsparana.tree.batch import NO_LABEL, NodeLabels
+from fastsparana.tree.classifier import fused_loss
 
 # %% ../../nbs/api/tree/metrics.ipynb #65a278bc
 class TreeLoss:
@@ -32,14 +33,14 @@ class TreeLoss:
     def __call__(self, logits: Tensor, target: NodeLabels | Tensor) -> Tensor:
         target = target.to(logits.device)
         classes = target.nodes if isinstance(target, NodeLabels) else target.as_subclass(Tensor)
-        # With the classes first, torch's softmax runs along vectors of nodes rather than along a few classes.
-        losses = F.nll_loss(logits.T.contiguous().log_softmax(0).T, classes, reduction="none")
+        scale = 1 / target.shape[0] if self.reduction == "mean" else 1.0
+        if self.reduction != "none" and (loss := fused_loss(logits, classes, scale)) is not None:
+            return loss
+        losses = F.cross_entropy(logits, classes, reduction="none")
         if self.reduction == "none" and isinstance(target, NodeLabels):
             trees = torch.bucketize(torch.arange(len(classes), device=classes.device), target.root_positions)
             return losses.new_zeros(len(target)).index_add(0, trees, losses)
-        if self.reduction == "none":
-            return losses
-        return losses.sum() / target.shape[0] if self.reduction == "mean" else losses.sum()
+        return losses if self.reduction == "none" else losses.sum() * scale
 
     def activation(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsparana.tree.batch import TreeBatch
-from fastsparana.tree.fused import run_fused
+from fastsparana.tree.classifier import dropout_seed, fused_logits
+from fastsparana.tree.fused import may_compile, run_fused
 from fastsparana.tree.levels import first_part, leaf_states, run_levels, takes_any_arity
 
 # %% ../../nbs/api/tree/model.ipynb #b53a0b3a
@@ -37,12 +38,12 @@ def _not_binary(batch: TreeBatch, cell: nn.Module) -> ValueError:
 def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     if not (training and p):
         return x
-    if not (x.is_cpu and x.dtype == torch.float32) or torch._C._are_functorch_transforms_active():
+    if not (x.is_cpu and x.dtype == torch.float32 and may_compile()):
         return F.dropout(x, p)
     from fastsparana.kernels.tree_batches import fill_dropout_mask
 
     mask = x.new_empty(x.shape)
-    fill_dropout_mask(mask.numpy().ravel(), float(p), int(torch.randint(2**62, ())))
+    fill_dropout_mask(mask.numpy().ravel(), float(p), dropout_seed())
     return x * mask
 
 # %% ../../nbs/api/tree/model.ipynb #8a876489
@@ -72,22 +73,26 @@ class TreeModel(nn.Module):
         self.head = nn.Linear(_state_size(cell, emb_sz), n_out)
         self.dropout, self.emb_dropout = dropout, emb_dropout
 
-    def _row_states(self, batch: TreeBatch) -> Tensor:
+    def _row_states(self, batch: TreeBatch) -> tuple[Tensor, bool]:
+        "The state of each row, and whether the cell ran compiled."
         if not (batch.layout.is_binary or takes_any_arity(self.cell)):
             raise _not_binary(batch, self.cell)
         vectors = _dropout(self.embedding(batch.words), self.emb_dropout, self.training)
         states = run_fused(self.cell, vectors, batch.layout)
-        return run_levels(self.cell, vectors, batch.layout) if states is None else states
+        return (run_levels(self.cell, vectors, batch.layout), False) if states is None else (states, True)
 
     def node_states(self, batch: TreeBatch) -> Tensor:
         "A vector for every node, tree after tree, in post-order."
         batch = batch.to(self.embedding.weight.device)
-        return self._row_states(batch).index_select(0, batch.node_rows)
+        return self._row_states(batch)[0].index_select(0, batch.node_rows)
 
     def forward(self, batch: TreeBatch) -> Tensor:
         "Logits: a row for each root or, if `batch.every_node`, for each node, tree after tree, in post-order."
         batch = batch.to(self.embedding.weight.device)
-        states = self._row_states(batch)
-        if batch.every_node:
+        states, compiled = self._row_states(batch)
+        if not batch.every_node:
+            return self.head(_dropout(states.index_select(0, batch.root_rows), self.dropout, self.training))
+        logits = fused_logits(self.head, states, batch.node_rows, self.dropout * self.training) if compiled else None
+        if logits is None:
             return self.head(_dropout(states, self.dropout, self.training)).index_select(0, batch.node_rows)
-        return self.head(_dropout(states.index_select(0, batch.root_rows), self.dropout, self.training))
+        return logits

@@ -14,8 +14,9 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 
 # %% ../../nbs/api/tree/optimizer.ipynb #1539b0d0
-def _compilable(*tensors: Tensor) -> bool:
-    return all(each.is_cpu and each.dtype is torch.float32 and each.is_contiguous() for each in tensors)
+def _compilable(weights: Tensor, sums: Tensor, grad: Tensor) -> bool:
+    on_cpu = weights.is_cpu and sums.is_cpu and weights.dtype is sums.dtype is grad.dtype is torch.float32
+    return on_cpu and weights.is_contiguous() and sums.is_contiguous() and grad.is_contiguous()
 
 
 def _step_all(weights: Tensor, sums: Tensor, grad: Tensor, kept: float, lr: float, eps: float) -> None:
@@ -71,12 +72,13 @@ class Adagrad(Optimizer):
                 raise ValueError(
                     f"The optimizer's state and its parameter have the shapes {shapes[0]} and {shapes[1]}."
                 )
+            grad = grad.detach() if grad.requires_grad else grad
             lr, eps = float(hypers["lr"]) * hypers["lr_scale"], float(hypers["eps"])
             kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
             if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
-                _step_rows(weights if kept == 1 else weights.mul_(kept), state["sqr_sum"], grad.detach(), lr, eps)
+                _step_rows(weights if kept == 1 else weights.mul_(kept), state["sqr_sum"], grad, lr, eps)
             else:
-                _step_all(weights, state["sqr_sum"], grad.detach().to_dense(), kept, lr, eps)
+                _step_all(weights, state["sqr_sum"], grad.to_dense() if grad.is_sparse else grad, kept, lr, eps)
 
     def zero_grad(self) -> None:
         for parameter, _, _ in self._with_gradients():

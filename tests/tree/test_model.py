@@ -4,12 +4,14 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from fastsparana.memory import peak_memory
-from fastsparana.tree.batch import EncodedTrees, TreeBatch, WordVocab
+from fastsparana.tree.batch import EncodedTrees, NodeLabels, TreeBatch, WordVocab
 from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 from fastsparana.tree.fused import run_fused
+from fastsparana.tree.metrics import TreeLoss
 from fastsparana.tree.model import TreeModel, _dropout
 from fastsparana.tree.tree import Tree
 from tests.tree.support import WORDS, GatedCell, random_trees, recursive_logits
@@ -170,6 +172,37 @@ def test_dropout_drops_its_fraction_and_keeps_the_mean():
     dropped = _dropout(torch.ones(999, 101), 0.3, training=True)
     assert (dropped == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)
     assert dropped.max().item() == pytest.approx(1 / 0.7, rel=1e-4)
+
+
+@pytest.mark.parametrize("n_out", [2, 60])
+def test_the_compiled_classifier_and_loss_match_torch_under_dropout(n_out):
+    trees, results = random_trees(30), []
+    batch, model = (
+        TreeBatch.from_trees(trees, VOCAB, every_node=True),
+        TreeModel(len(VOCAB), n_out, RvNNCell(50, 50), dropout=0.3),
+    )
+    classes = torch.randint(-1, n_out, batch.node_rows.shape)
+    labels = NodeLabels(classes.masked_fill(classes < 0, -100), torch.arange(len(trees)))
+    for loss_func in (TreeLoss(), lambda logits, y: F.cross_entropy(logits, y.nodes, reduction="sum") / len(trees)):
+        torch.manual_seed(1)
+        loss = loss_func(model(batch) * 30, labels) / 30
+        results.append((loss, torch.autograd.grad(loss, list(model.parameters()))))
+        model.head.register_forward_hook(lambda *_: None)
+    torch.testing.assert_close(*results)
+
+
+def test_the_loss_has_a_second_derivative_and_passes_nan_on():
+    logits, classes = torch.randn(6, 3, requires_grad=True), torch.tensor([0, 1, 2, -100, 1, 0])
+
+    def curvature(loss):
+        return torch.autograd.grad(torch.autograd.grad(loss, logits, create_graph=True)[0].square().sum(), logits)
+
+    torch.testing.assert_close(
+        curvature(TreeLoss("sum")(logits, classes)), curvature(F.cross_entropy(logits, classes, reduction="sum"))
+    )
+    assert TreeLoss()(torch.tensor([[0, torch.nan]]), torch.tensor([0])).isnan()
+    with pytest.raises(IndexError, match="class"):
+        TreeLoss()(logits, classes + 3)
 
 
 def test_the_memory_of_a_called_cell_is_linear_in_the_depth():
