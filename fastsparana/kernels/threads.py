@@ -25,7 +25,7 @@ _MAX_ARGUMENTS = 28
 _NEXT_PART, _FAILURES, _TASK, _PARTS = range(4)  # a job's first slots; the task's arguments follow
 _PADDING = (0,) * _MAX_ARGUMENTS
 _WORK_PER_THREAD = 400_000  # multiply-adds, or about 10 µs: less does not repay waking a thread
-_KEPT_SCRATCH = 2**24  # floats: 64 MiB
+_KEPT_SCRATCH = 2**25  # floats: 128 MiB
 
 _local = threading.local()
 

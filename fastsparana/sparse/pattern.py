@@ -35,7 +35,7 @@ def pattern_from_positions(positions: Tensor, shape: Sequence[int]) -> tuple[Ten
 # %% ../../nbs/api/sparse/pattern.ipynb #ca6dda56
 def _free_positions(ranks: Tensor, taken: Tensor) -> Tensor:
     "For each rank r, the r-th natural number that is not in the sorted `taken`."
-    free_before = taken - torch.arange(len(taken), device=taken.device)
+    free_before = torch.arange(0, -len(taken), -1, device=taken.device).add_(taken)
     return ranks + torch.searchsorted(free_before, ranks, right=True)
 
 
@@ -45,8 +45,10 @@ def _distinct_sample(size: int, count: int) -> Tensor:
         return _free_positions(torch.arange(count, device="cpu"), _distinct_sample(size, size - count))
     chosen = torch.empty(0, dtype=torch.int64, device="cpu")
     while missing := count - len(chosen):
-        ranks = (torch.randint(2**62, (missing,), device="cpu") % (size - len(chosen))).unique()
-        chosen = torch.cat([chosen, _free_positions(ranks, chosen)]).sort().values if len(chosen) else ranks
+        ranks = torch.randint(2**62, (missing,), device="cpu").remainder_(size - len(chosen))
+        chosen = torch.cat([chosen, _free_positions(ranks, chosen)]) if len(chosen) else ranks
+        chosen.numpy().sort()  # in place, unlike torch's sort
+        chosen = chosen.unique_consecutive()
     return chosen
 
 

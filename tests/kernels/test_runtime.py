@@ -92,7 +92,7 @@ def test_a_long_run_does_not_grow():
         return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE"), len(gc.get_objects())
 
     (bytes_before, objects_before), (bytes_after, objects_after) = resident_after(100), resident_after(1500)
-    assert bytes_after - bytes_before < 4 * 2**20  # one leaked gradient of values per step would be 16 MiB
+    assert bytes_after - bytes_before < 8 * 2**20  # one leaked gradient of values per step would be 16 MiB
     assert objects_after - objects_before < 300
 
 

@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,40 +31,31 @@ def test_kernels_match_the_oracle_under_the_interpreter():
 
 
 class Compiler:
-    """Stands in for a kernel, and compiles it for each launch, specialised on its arguments as Triton would."""
+    """Stands in for a kernel. A launch goes through Triton's own handling of arguments, and stops after compiling."""
 
-    def __init__(self, kernel, capability, results):
-        self.kernel, self.capability, self.results = kernel, capability, results
+    def __init__(self, kernel, results):
+        self.kernel, self.results = kernel, results
 
     def __getitem__(self, grid):
-        return self.compile
-
-    def compile(self, *args, num_warps=4, **constants):
-        from triton.backends.compiler import GPUTarget
-        from triton.compiler import ASTSource
-        from triton.runtime.jit import mangle_type
-
-        signature, aligned = dict.fromkeys(self.kernel.arg_names, "constexpr"), {}
-        for parameter, value in zip(self.kernel.params, args, strict=False):
-            is_tensor, specialised = torch.is_tensor(value), not parameter.do_not_specialize
-            if value is None or parameter.is_constexpr or (specialised and not is_tensor and value == 1):
-                constants[parameter.name] = value
-                continue
-            signature[parameter.name] = mangle_type(value)
-            if is_tensor or (specialised and value % 16 == 0):
-                aligned[parameter.num,] = [["tt.divisibility", 16]]
-        source, target = ASTSource(self.kernel, signature, constants, aligned), GPUTarget("cuda", self.capability, 32)
-        self.results.append(triton.compile(source, target=target, options={"num_warps": num_warps}))
+        return lambda *args, **options: self.results.append(self.kernel.warmup(*args, grid=grid, **options))
 
 
 @pytest.fixture(params=[80, 90])
 def compiled(request, monkeypatch):
     """The kernels that the backend launches, compiled for sm_80 or sm_90. Meta tensors drive it."""
+    from triton.backends.compiler import GPUTarget
+
     from fastsparana.kernels import cuda_kernels
 
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda device: None,
+        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
+    )
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     results = []
     for name in ("multiply", "locate", "regroup"):
-        monkeypatch.setattr(cuda_kernels, name, Compiler(getattr(cuda_kernels, name), request.param, results))
+        monkeypatch.setattr(cuda_kernels, name, Compiler(getattr(cuda_kernels, name), results))
     yield results
     assert all(kernel.asm["cubin"] and f".target sm_{request.param}" in kernel.asm["ptx"] for kernel in results)
 
@@ -99,3 +91,16 @@ def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
     y = cuda.conv2d(x, *meta_matrix(1024, 100_000), None, window)
     cuda.conv2d_backward(y.to(x.dtype), x, *meta_matrix(1024, 100_000), window, (True, True, False))
     assert len(compiled) == 7
+
+
+def test_small_batches_and_deterministic_mode_compile(compiled):
+    from fastsparana.kernels import cuda
+
+    matrix, few, many = meta_matrix(10, 50), torch.empty(1, 10, device="meta"), torch.empty(200, 10, device="meta")
+    cuda.linear_backward(few, few, *matrix, (True, False, False))
+    torch.use_deterministic_algorithms(True)
+    try:
+        cuda.linear_backward(many, many, *matrix, (False, True, False))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert [kernel.name for kernel in compiled] == ["locate", "regroup", "multiply"] * 2
