@@ -48,6 +48,13 @@ def _merged(first: Tensor, second: Tensor) -> Tensor:
     return first.new_empty(len(from_first)).masked_scatter_(from_first, first).index_copy_(0, places, second)
 
 
+def _above(values: Tensor, floor: float) -> Tensor:
+    "The indices of the `values` above `floor`. On the CPU, NumPy finds them several times faster than torch."
+    if values.is_cpu:
+        return torch.from_numpy((values.numpy() > floor).nonzero()[0])
+    return (values > floor).nonzero()[:, 0]
+
+
 def grow_at_random(model: nn.Module, layer: LayerWeights, member: int, taken: Tensor, count: int) -> Tensor:
     "SET's `Growth`."
     return copy_from_first_replica_(model, random_positions(layer.matrix_shape, count, exclude=taken))
@@ -91,8 +98,7 @@ class GradientFactors:
             for first, block in self._blocks(layer, member):
                 low, high = torch.searchsorted(taken, taken.new_tensor([first, first + len(block)])).tolist()
                 block.abs_().index_fill_(0, taken[low:high] - first, 0)
-                above = block > floor
-                candidates = (above if floor else above & highest(block, count)).nonzero()[:, 0]
+                candidates = _above(block, floor) if floor else (highest(block, count) & (block > 0)).nonzero()[:, 0]
                 sizes.append(block[candidates])
                 positions.append(candidates + first)
                 n_candidates += len(candidates)

@@ -48,6 +48,11 @@ class _RewireCallback(ScopedCallback):
             check_count("every, if it is not 'epoch',", every)
         self.fraction, self.every, self.end, self.anneal, self.chosen_layers = fraction, every, end, anneal, layers
 
+    def __call__(self, event_name: str) -> Any:
+        # fastai looks for each missing event on the Learner and then on the model, which shows in a short sparse step.
+        handled = event_name == "after_fit" or hasattr(type(self), event_name)
+        return super().__call__(event_name) if handled else None
+
     @contextmanager
     def during_fit(self) -> Iterator[None]:
         learn = self.learn  # fastai's distrib_ctx wraps the model in before_fit, which is over by now
