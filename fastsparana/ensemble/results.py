@@ -166,9 +166,9 @@ def _training_items(learn: Learner) -> Iterator[Any]:
     with loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else ExitStack():
         yield loader
 
-# %% ../../nbs/api/ensemble/results.ipynb #596a91e7
+# %% ../../nbs/api/ensemble/results.ipynb #eb696ecb
 @patch
-def folds(self: Learner) -> Tensor:
+def member_folds(self: Learner) -> Tensor:
     "For each training item, the member that never trains on it."
     model, callback = ensemble_in(self, "Cross-validation"), ensemble_callback_of(self)
     if callback is None or callback._data != "kfold":
@@ -181,7 +181,7 @@ def folds(self: Learner) -> Tensor:
 @patch
 def oof_preds(self: Learner) -> tuple[Tensor, Any]:
     "Out-of-fold predictions and targets: each training item, in order, predicted by the member that never saw it."
-    held_out = self.folds()
+    held_out = self.member_folds()
     with _training_items(self) as loader:
         predictions, targets = _predictions(self, "oof_preds", 0, loader)
     if len(predictions) != len(held_out):
@@ -192,7 +192,7 @@ def oof_preds(self: Learner) -> tuple[Tensor, Any]:
 @patch
 def oof_scores(self: Learner) -> pd.DataFrame:
     "The loss and the metrics of each member on its own held-out fold."
-    held_out, rows = self.folds(), []
+    held_out, rows = self.member_folds(), []
     with _training_items(self) as loader:
         for i in range(self.model.world_size):
             indices = (held_out == i).nonzero().flatten().tolist()

@@ -128,7 +128,7 @@ def test_out_of_fold_predictions_come_from_the_member_that_never_saw_the_item():
     dls = datasets.dataloaders(bs=4, num_workers=0, after_item=ShiftsInTraining(), drop_last=False)
     learn = together(dls, data="kfold", cbs=SeenBatches())
     learn.fit(1)
-    folds = learn.folds()
+    folds = learn.member_folds()
     for member, batches in enumerate(learn.seen_batches.seen[0]):
         seen = set(torch.cat([x[:, 0] for x, _ in batches]).tolist())
         assert seen == {i + 0.25 for i in range(21) if folds[i] != member}
@@ -138,7 +138,7 @@ def test_out_of_fold_predictions_come_from_the_member_that_never_saw_the_item():
 
     learn.save("folds", with_opt=False)
     loaded = together(dls, data="kfold")
-    assert not torch.equal(loaded.folds(), folds)
+    assert not torch.equal(loaded.member_folds(), folds)
     torch.testing.assert_close(loaded.load("folds", with_opt=False).oof_preds()[0], expected)
 
 
