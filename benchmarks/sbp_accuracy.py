@@ -130,6 +130,24 @@ def plot_similarity(similarity, title, path):
     axis.set(xlabel="encoder layer", ylabel="linear CKA with ordinary training", title=title, xticks=range(1, 6))
     axis.legend()
     plt.savefig(path, dpi=110)
+    plt.close()
+
+
+def report(name, split, scores, similarity, plot):
+    rows = [
+        (
+            method,
+            f"{statistics.mean(values):.1f} ± {statistics.stdev(values) if len(values) > 1 else 0:.1f}",
+            f"{min(values):.1f} to {max(values):.1f}",
+            ", ".join(f"{each:.2f}" for each in torch.stack(similarity[method]).mean(0))
+            if method in similarity
+            else "",
+        )
+        for method, values in scores.items()
+    ]
+    print_table(("method", f"{split} accuracy, %", "range", "CKA by layer"), rows)
+    if plot:
+        plot_similarity(similarity, {"digits": "Moving digits", "weizmann": "Weizmann"}[name], plot)
 
 
 def main(name, seeds, split, methods, plot):
@@ -148,20 +166,7 @@ def main(name, seeds, split, methods, plot):
             print(
                 f"seed {seed}, {method}: {scores[method][-1]:.1f}% in {time.process_time() - start:.0f} s", flush=True
             )
-    rows = [
-        (
-            method,
-            f"{statistics.mean(values):.1f} ± {statistics.stdev(values) if seeds > 1 else 0:.1f}",
-            f"{min(values):.1f} to {max(values):.1f}",
-            ", ".join(f"{each:.2f}" for each in torch.stack(similarity[method]).mean(0))
-            if method in similarity
-            else "",
-        )
-        for method, values in scores.items()
-    ]
-    print_table(("method", f"{split} accuracy, %", "range", "CKA by layer"), rows)
-    if plot:
-        plot_similarity(similarity, {"digits": "Moving digits", "weizmann": "Weizmann"}[name], plot)
+        report(name, split, scores, similarity, plot)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import TensorImage
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -319,3 +320,9 @@ def test_a_weight_that_shadows_its_parameter():
         with override_attribute(layer, "weight", parameter.tanh()), context():
             results.append(step(model, inputs))
     assert_same(*results)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_fastais_tensor_classes(name):
+    model, (x,) = MODELS[name](0.1)
+    assert_matches_oracle(shaken(model), [x.detach().as_subclass(TensorImage)])
