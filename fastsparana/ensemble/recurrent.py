@@ -73,21 +73,24 @@ class _LSTM(torch.autograd.Function):
     def backward(ctx: Any, d_outputs: Tensor, d_memory: Tensor) -> tuple[Tensor, ...]:
         weight, operands, gates, memories, squashed = ctx.saved_tensors
         length, n, _, size, batch = gates.shape
+        d_outputs = d_outputs.contiguous()
         d_weight, d_operands = torch.zeros_like(weight), torch.empty_like(operands)
-        d_operands[-1] = 0
+        d_operands[-1], d_gates = 0, torch.empty_like(gates[0])
+        d_enter, d_forget, d_candidate, d_output = d_gates.unbind(1)
+        d_rows, d_states = d_gates.view(n, -1, batch), d_operands[:, :, :size]
         for t in reversed(range(length)):
             enter, forget, candidate, output = gates[t].unbind(1)
-            d_hidden = d_outputs[t] + d_operands[t + 1, :, :size]
-            d_memory = torch.ops.aten.tanh_backward(d_hidden * output, squashed[t]).add_(d_memory)
-            d_gates = torch.addcmul(gates[t], gates[t], gates[t], value=-1)
-            d_enter, d_forget, d_candidate, d_output = d_gates.unbind(1)
-            d_enter.mul_(candidate - 0.5).mul_(twice := 2 * d_memory)
-            d_forget.mul_(memories[t]).mul_(d_memory)
-            d_candidate.mul_(enter).mul_(twice)
-            d_output.mul_(squashed[t]).mul_(d_hidden)
+            d_hidden = d_states[t + 1] + d_outputs[t]
+            d_memory = torch.ops.aten.tanh_backward.default(d_hidden * output, squashed[t]).add_(d_memory)
+            twice = d_memory + d_memory
+            torch.mul(candidate, twice, out=d_enter).sub_(d_memory)
+            torch.mul(memories[t], d_memory, out=d_forget)
+            torch.mul(enter, twice, out=d_candidate)
+            torch.mul(squashed[t], d_hidden, out=d_output)
+            torch.ops.aten.sigmoid_backward.grad_input(d_gates, gates[t], grad_input=d_gates)
             d_memory.mul_(forget)
-            torch.bmm(weight.mT, d_gates.view(n, -1, batch), out=d_operands[t])
-            d_weight.baddbmm_(d_gates.view(n, -1, batch), operands[t].mT)
+            torch.bmm(weight.mT, d_rows, out=d_operands[t])
+            d_weight.baddbmm_(d_rows, operands[t].mT)
         return d_operands[:-1, :, size:-1], d_weight, d_operands[0, :, :size], d_memory
 
 
