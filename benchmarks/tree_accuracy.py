@@ -22,7 +22,7 @@ from fastsparana.tree.metrics import node_accuracy, root_accuracy
 from fastsparana.tree.sst import read_sst
 from fastsparana.tree.vectors import WordVectors, read_word_vectors
 
-EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 6}
+EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 5}
 
 
 def distilbert_vectors(words):

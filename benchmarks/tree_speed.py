@@ -131,7 +131,7 @@ def main():
         compare(splits, "rntn", args.bs or [25], ["plain level-wise", "ours"], args.rounds)
         compare(splits, "child_sum", args.bs or [25], ["own cell", "ours"], args.rounds)
     elif args.part == "batch-sizes":
-        against_batch_size(splits, args.bs or [1, 4, 25, 128, 512, 2048, len(splits[0])], args.rounds)
+        against_batch_size(splits, args.bs or [1, 8, 25, 128, 512, 2048, len(splits[0])], args.rounds)
     else:
         loading(splits, args.rounds)
 
