@@ -18,7 +18,7 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #c3093323
-from .distributed import distributed_ctx  # noqa: F401
+from .distributed import distributed_ctx
 from .dropout import BackdropCallback, DropConnectCallback, DropoutCallback
 from .ensemble.averaging import PAPA, AvgGradientsCallback, AvgWeightsCallback, DiLoCo
 from .ensemble.callback import EnsembleCallback
@@ -26,9 +26,9 @@ from .ensemble.data import DPEMDataset, DPEMSynthDataset
 from .ensemble.learner import ensemble_learner
 from .ensemble.loss import DPEMLoss, dpemloss
 from .ensemble.module import DataParallelEnsembleModule
-from .ensemble.plain import member  # noqa: F401
-from .ensemble.plots import plot_members  # noqa: F401
-from .ensemble.results import member_history  # noqa: F401
+from .ensemble.plain import member
+from .ensemble.plots import plot_members
+from .ensemble.results import member_history
 from .ensemble.snapshots import FGECallback
 from .ensemble.trajectory import EMACallback, SWACallback
 from .memory import peak_memory

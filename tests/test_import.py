@@ -33,7 +33,8 @@ import fastsparana.all
 
 torch_after, fastai_after = snapshot(in_torch), snapshot(in_fastai)
 assert torch_after.keys() == torch_before.keys()
-changed = [key for key, value in (torch_before | fastai_before).items() if (torch_after | fastai_after)[key] is not value]
+after = torch_after | fastai_after
+changed = [key for key, value in (torch_before | fastai_before).items() if after[key] is not value]
 assert not changed, changed
 assert torch.equal(torch.get_rng_state(), random_before)
 heavy = {"numba", "llvmlite", "triton", "timm", "nltk"} & (set(sys.modules) - modules_before)

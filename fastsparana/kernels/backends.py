@@ -1,8 +1,7 @@
-"""The one place that chooses a backend for a sparse product, and hands it tensors in the form that it takes.
+"""The one place that chooses a backend for a sparse product, and hands it tensors in the form that it takes."""
 
-A backend is a module with `linear`, `linear_backward`, `conv2d` and `conv2d_backward`. An empty `window` means a linear
-product of a matrix of samples. A convolution's is its kernel size, stride, padding and dilation, in pairs.
-"""
+# A backend is a module with `linear`, `linear_backward`, `conv2d` and `conv2d_backward`. An empty `window` means a
+# linear product of a matrix of samples. A convolution's is its kernel size, stride, padding and dilation, in pairs.
 
 import functools
 import importlib

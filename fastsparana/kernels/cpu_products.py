@@ -1,11 +1,10 @@
-"""The inner loops of the sparse products on the CPU.
+"""The inner loops of the sparse products on the CPU."""
 
-Activations are laid out with one line of `width` samples for each feature, so that a weight multiplies a whole line.
-The sums of one output line stay in registers while the weights of one block go by. A block is a range of source lines
-that fits a cache. Nothing derived from the pattern is kept between calls, so a pattern may change at any time.
-
-Functions that read the pattern return 1, and touch no memory out of bounds, if it is not valid.
-"""
+# Activations are laid out with one line of `width` samples for each feature, so that a weight multiplies a whole line.
+# The sums of one output line stay in registers while the weights of one block go by. A block is a range of source lines
+# that fits a cache. Nothing derived from the pattern is kept between calls, so a pattern may change at any time.
+#
+# Functions that read the pattern return 1, and touch no memory out of bounds, if it is not valid.
 
 from __future__ import annotations
 

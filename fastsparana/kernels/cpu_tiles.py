@@ -1,8 +1,7 @@
-"""Bring activations into the layout of the inner loops and back, and share the tiles out among threads.
+"""Bring activations into the layout of the inner loops and back, and share the tiles out among threads."""
 
-The work is a grid of tiles (`width` samples) by lines (outputs), and each part takes an equal run of that grid.
-It goes through its lines a panel at a time, so that their sums stay in the second-level cache.
-"""
+# The work is a grid of tiles (`width` samples) by lines (outputs), and each part takes an equal run of that grid. It
+# goes through its lines a panel at a time, so that their sums stay in the second-level cache.
 
 from __future__ import annotations
 

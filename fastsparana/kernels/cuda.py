@@ -1,8 +1,7 @@
-"""The CUDA backend: lays activations out and launches the Triton kernels, with no host synchronisation.
+"""The CUDA backend: lays activations out and launches the Triton kernels, with no host synchronisation."""
 
-Tensors are contiguous and none is empty. Weights are float32, activations may have half precision, and results are
-float32.
-"""
+# Tensors are contiguous and none is empty. Weights are float32, activations may have half precision, and results are
+# float32.
 
 from typing import NamedTuple
 

@@ -1,17 +1,16 @@
-"""The Triton kernels of the sparse products.
+"""The Triton kernels of the sparse products."""
 
-A program takes `LINES` lines of the matrix and a tile of `2 * HALF` consecutive samples, so each gathered line is one
-coalesced read. Its lines step through their sorted indices together, and so find most of what they gather in the
-first-level cache. The tile is held as two halves so that a thread has twice the samples for each index that it reads,
-and a dot product needs fewer shuffles.
-
-A first launch takes at most `cap` weights of each line. A second one, with `TAIL`, shares the rest of the long lines
-out in pieces and adds them atomically. Neither needs to know the lengths on the host. Offsets are 64-bit, and indices
-out of range are skipped.
-
-Whatever has one entry per line is a (LINES, 1) column, and the innermost loop writes nothing to memory. Otherwise
-Triton moves data between threads through shared memory at each step.
-"""
+# A program takes `LINES` lines of the matrix and a tile of `2 * HALF` consecutive samples, so each gathered line is one
+# coalesced read. Its lines step through their sorted indices together, and so find most of what they gather in the
+# first-level cache. The tile is held as two halves so that a thread has twice the samples for each index that it reads,
+# and a dot product needs fewer shuffles.
+#
+# A first launch takes at most `cap` weights of each line. A second one, with `TAIL`, shares the rest of the long lines
+# out in pieces and adds them atomically. Neither needs to know the lengths on the host. Offsets are 64-bit, and indices
+# out of range are skipped.
+#
+# Whatever has one entry per line is a (LINES, 1) column, and the innermost loop writes nothing to memory. Otherwise
+# Triton moves data between threads through shared memory at each step.
 
 # Triton has no syntax for the types of its tuples, and builds them only with `+`.
 # mypy: disable-error-code="assignment, misc, has-type, var-annotated"

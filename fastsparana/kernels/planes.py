@@ -1,9 +1,8 @@
-"""Lay images out so that a convolution is a sparse product with shifted rows, and needs no im2col.
+"""Lay images out so that a convolution is a sparse product with shifted rows, and needs no im2col."""
 
-Each channel becomes one long row, a plane, that holds the padded images one after another. A kernel tap then reads
-that row at a fixed shift. With a stride, a channel is dealt into one plane for each phase of the stride, in which the
-taps are again fixed shifts. Outputs are computed for every position of a plane, and those in the padding are dropped.
-"""
+# Each channel becomes one long row, a plane, that holds the padded images one after another. A kernel tap then reads
+# that row at a fixed shift. With a stride, a channel is dealt into one plane for each phase of the stride, in which the
+# taps are again fixed shifts. Outputs are computed for every position of a plane, and those in the padding are dropped.
 
 import functools
 import math

@@ -1,9 +1,8 @@
-"""Run a kernel on torch's threads, with scratch memory that is reused from call to call.
+"""Run a kernel on torch's threads, with scratch memory that is reused from call to call."""
 
-Numba's own thread pools abort in a forked child or when two threads use them, and would compete for cores with
-torch's, which spin between operations. So the parts of a kernel run on torch's OpenMP team where that can be reached,
-and on Python threads elsewhere.
-"""
+# Numba's own thread pools abort in a forked child or when two threads use them, and would compete for cores with
+# torch's, which spin between operations. So the parts of a kernel run on torch's OpenMP team where that can be reached,
+# and on Python threads elsewhere.
 
 from __future__ import annotations
 

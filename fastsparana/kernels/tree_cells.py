@@ -1,9 +1,8 @@
-"""The forward and backward passes of the binary cells, over all the levels of a batch in one call.
+"""The forward and backward passes of the binary cells, over all the levels of a batch in one call."""
 
-Every cell multiplies a parent's `pair` of children by one matrix to get its `gates`, and differs in what follows:
-RvNN has `size` gates; RNTN has those and then a row of `2 * size` for each output; the LSTM has input, output, update,
-forget left and forget right. Parent `p` is row `n_words + p` of the states.
-"""
+# Every cell multiplies a parent's `pair` of children by one matrix to get its `gates`, and differs in what follows:
+# RvNN has `size` gates; RNTN has those and then a row of `2 * size` for each output; the LSTM has input, output,
+# update, forget left and forget right. Parent `p` is row `n_words + p` of the states.
 
 import numpy as np
 

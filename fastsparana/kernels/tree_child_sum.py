@@ -1,8 +1,8 @@
-"""The forward and backward passes of the child-sum Tree-LSTM, over all the levels of a batch in one call.
+"""The forward and backward passes of the child-sum Tree-LSTM, over all the levels of a batch in one call."""
 
-Here every row has a word and a list of children, which is empty on level 0. A row of `words` holds what a word adds to
-the input, output, update and forget gates. `forget_terms` are what each row adds to the gate that keeps its memory.
-"""
+# Here every row has a word and a list of children, which is empty on level 0. A row of `words` holds what a word adds
+# to the input, output, update and forget gates. `forget_terms` are what each row adds to the gate that keeps its
+# memory.
 
 import numpy as np
 
