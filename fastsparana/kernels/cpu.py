@@ -21,6 +21,7 @@ WIDTHS = tuple(width for width in (16, 32, 64, 128) if width <= 8 * LANES)
 # Sizes in floats: what a block may take of the first and second cache levels, and tiles of scratch memory.
 _LEVEL_1 = 10 * 1024 if LANES == 16 else 6 * 1024
 _LEVEL_2 = 96 * 1024 if LANES == 16 else 64 * 1024
+_WIDEST_IN_CACHE = 2**18  # past this the widest tile spills out of the second level, and half its width is faster
 _LARGEST_TILE = 2**22
 _ALL_TILES = 2**25
 _PANEL = 32 * 1024  # the sums that are finished before the next ones start
@@ -60,6 +61,9 @@ def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -
     # The forward loop of a narrow tile takes 8 weights a step, so it needs longer runs.
     step = 8 if forward and width <= products.NARROW else 1
     block = _block_size(n_sources, width, nnz / n_lines / step)
+    in_use = n_sources if forward and block * width > 2 * _LEVEL_1 else block
+    if width == 128 and in_use * width > _WIDEST_IN_CACHE:
+        width, block = 64, _block_size(n_sources, 64, nnz / n_lines)
     panels = _ceil_div(n_lines * width, _PANEL)
     return Plan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
 

@@ -13,7 +13,22 @@ import functools
 from numba import float32, int32, int64, uint64
 
 from .jit import Floats, Ints, Longs, Native, helper
-from .vectors import LANES, all_within, at, dot, gather, given, load, multiply_add, prefetch, splat, store, total
+from .vectors import (
+    LANES,
+    all_within,
+    at,
+    gather,
+    given,
+    lane_dots,
+    load,
+    multiply_add,
+    prefetch,
+    row_totals,
+    splat,
+    stack_square,
+    store,
+    total,
+)
 
 NARROW = 2 * LANES  # tiles up to this width have an unrolled forward loop
 
@@ -84,12 +99,14 @@ def column_products(width: int, input_grad: bool, values_grad: bool) -> Native:
         first: int, last: int, n_lines: int, n_rows: int, block: int, starts: Ints, offsets: Ints, weights: Floats,
         grad: Floats, x: Floats, dx: Floats, pitch: int, dots: Floats, row_sums: Floats,
     ) -> int:  # fmt: skip
+        # Summing across lanes costs less for `LANES` weights together than for each alone.
+        unsummed = stack_square()
         for low in range(0, n_rows, block):
             source, bounds = at(grad, low * pitch), at(starts, low // block * (n_lines + 2) + first)
             if first == 0:
                 for row in range(min(block, n_rows - low)):
                     row_sums[low + row] += total(load(source, row * pitch, width))
-            k = int64(bounds[0])
+            k, waiting = int64(bounds[0]), 0
             for i in range(last - first):
                 inputs = load(x, i * pitch, width)
                 sums = load(dx, i * pitch, width) if input_grad and low else splat(0, width)
@@ -98,11 +115,18 @@ def column_products(width: int, input_grad: bool, values_grad: bool) -> Native:
                     line = load(source, offsets[2 * k], width)
                     if input_grad:
                         sums = multiply_add(splat(weights[2 * k], width), line, sums)
-                    if values_grad:
-                        dots[k] += dot(inputs, line)
                     k += 1
+                    if values_grad:
+                        store(unsummed, waiting * LANES, lane_dots(inputs, line))
+                        waiting += 1
+                        if waiting == LANES:
+                            totals = multiply_add(splat(1, LANES), row_totals(unsummed), load(dots, k - LANES, LANES))
+                            store(dots, k - LANES, totals)
+                            waiting = 0
                 if input_grad:
                     store(dx, i * pitch, sums)
+            for i in range(waiting):
+                dots[k - waiting + i] += total(load(unsummed, i * LANES, LANES))
         return 0
 
     return Native(multiply_columns, f"{width}{'x' * input_grad}{'v' * values_grad}")
@@ -137,8 +161,11 @@ def regroup(
         for line in range(n_lines + 2):
             running = int32(running + bounds[line])
             bounds[line] = running
+        final = crow[high] - 1
         for row in range(low, high):
             for k in range(crow[row], crow[row + 1]):
+                if not given(lines):  # stores that miss the first level would wait in turn
+                    prefetch(offsets, 2 * bounds[col[min(k + 12, final)] + 1])
                 column, value = col[k], values[k]
                 line, shift = (lines[column], shifts[column]) if given(lines) else (column, int32(0))
                 slot = bounds[line + 1]

@@ -22,7 +22,7 @@ from .vectors import at, atomic_add, call_with_array
 
 _MAX_ARGUMENTS = 28
 _NEXT_PART, _FAILURES, _TASK, _PARTS = range(4)  # a job's first slots; the task's arguments follow
-_PADDING = (0,) * _MAX_ARGUMENTS
+_PADDING = array("q", [0] * _MAX_ARGUMENTS)
 _WORK_PER_THREAD = 400_000  # multiply-adds, or about 10 µs: less does not repay waking a thread
 _KEPT_SCRATCH = 2**25  # floats: 128 MiB
 
@@ -76,7 +76,7 @@ def threads_for(work: int) -> int:
 
 def run(task: Native, parts: int, *arguments: int) -> bool:
     """Call `task(part, parts, *arguments)` for each part, in parallel. True if every call returned 0."""
-    job = array("q", (0, 0, task.address, parts, *arguments, *_PADDING[len(arguments) :]))
+    job = array("q", (0, 0, task.address, parts, *arguments)) + _PADDING
     address = job.buffer_info()[0]
     if parts == 1:
         _worker()(address)

@@ -132,32 +132,33 @@ def total(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def dot(typing: Any, a: Any, b: Any) -> Any:
-    """The sum of `a * b`, with one reduction across a register's lanes."""
+def lane_dots(typing: Any, a: Any, b: Any) -> Any:
+    """`a * b`, summed down to `LANES` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = None
         for first in range(0, a.width, LANES):
             left, right = (_shuffle(builder, each, each, range(first, first + LANES)) for each in args)
             sums = builder.fmul(left, right) if sums is None else _multiply_add(builder, left, right, sums)
-        return _total(builder, sums)
+        return sums
 
-    return types.float32(a, b), generate
+    return Vector(LANES)(a, b), generate
 
 
-def _swap_blocks(builder: Any, rows: list[Any], distance: int, block: int, group: int) -> None:
-    """Interleave the `block`-lane pieces of rows that are `distance` apart, within each `group` of lanes."""
-    for i in (i for i in range(LANES) if not i & distance):
-        pair = rows[i], rows[i + distance]
-        for half in (0, 1):
-            lanes = [
-                start + half * group // 2 + piece + side + lane
-                for start in range(0, LANES, group)
-                for piece in range(0, group // 2, block)
-                for side in (0, LANES)
-                for lane in range(block)
-            ]
-            rows[i + half * distance] = _shuffle(builder, *pair, lanes)
+# Squares of 4 are transposed inside 128-bit lanes, where shuffles are cheapest, and then moved whole.
+_TRANSPOSE_STAGES = [(2, 1, 4), (1, 1, 4), *((distance, 4, LANES) for distance in (8, 4) if distance < LANES)]
+
+
+def _interleave(builder: Any, a: Any, b: Any, block: int, group: int) -> list[Any]:
+    """Two rows with the `block`-lane pieces of `a` and `b` in turn, within each `group` of lanes."""
+    lanes = [
+        start + piece + side + lane
+        for start in range(0, LANES, group)
+        for piece in range(0, group // 2, block)
+        for side in (0, LANES)
+        for lane in range(block)
+    ]
+    return [_shuffle(builder, a, b, (each + shift for each in lanes)) for shift in (0, group // 2)]
 
 
 @intrinsic
@@ -166,15 +167,37 @@ def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, t
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows = [_load(builder, args[0], builder.mul(args[1], _INT64(i)), LANES) for i in range(LANES)]
-        # Squares of 4 are transposed inside 128-bit lanes, where shuffles are cheapest, and then moved whole.
-        for distance in (2, 1):
-            _swap_blocks(builder, rows, distance, 1, 4)
-        for distance in (8, 4) if LANES == 16 else (4,):
-            _swap_blocks(builder, rows, distance, 4, LANES)
+        for distance, *pieces in _TRANSPOSE_STAGES:
+            for i in (i for i in range(LANES) if not i & distance):
+                rows[i], rows[i + distance] = _interleave(builder, rows[i], rows[i + distance], *pieces)
         for i, row in enumerate(rows):
             builder.store(row, _vector_pointer(builder, args[2], builder.mul(args[3], _INT64(i)), LANES), align=4)
 
     return types.void(source, types.int64, target, types.int64), generate
+
+
+@intrinsic
+def row_totals(typing: Any, square: Any) -> Any:
+    """The sum of each of `LANES` rows of `LANES` floats: a transposition that adds its rows up as it goes."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        rows = {i: _load(builder, args[0], _INT64(i * LANES), LANES) for i in range(LANES)}
+        for distance, *pieces in _TRANSPOSE_STAGES:
+            firsts = [i for i in rows if not i & distance]
+            rows = {i: builder.fadd(*_interleave(builder, rows[i], rows[i + distance], *pieces)) for i in firsts}
+        return rows[0]
+
+    return Vector(LANES)(square), generate
+
+
+@intrinsic
+def stack_square(typing: Any) -> Any:
+    """Room for `LANES` rows of `LANES` floats, until the calling function returns."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(cgutils.alloca_once(builder, ir.VectorType(_FLOAT, LANES), LANES), _FLOAT.as_pointer())
+
+    return types.CPointer(types.float32)(), generate
 
 
 @intrinsic
