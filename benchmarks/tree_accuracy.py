@@ -22,7 +22,7 @@ from fastsparana.tree.metrics import node_accuracy, root_accuracy
 from fastsparana.tree.sst import read_sst
 from fastsparana.tree.vectors import WordVectors, read_word_vectors
 
-EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 6, "child_sum": 6, "pretrained": 5}
+EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 10, "child_sum": 10, "pretrained": 10}
 
 
 def distilbert_vectors(words):
@@ -47,6 +47,12 @@ def pretrained_vectors(archive, glove):
     return read_word_vectors(glove, keep=words) if glove else distilbert_vectors(sorted(words))
 
 
+def side_accuracy(probabilities, targets):
+    """Binary accuracy of a five-class model: whether the positive or the negative classes have more probability."""
+    positive = probabilities[:, 3:].sum(1) > probabilities[:, :2].sum(1)
+    return (positive == (targets > 2))[targets != 2].float().mean().item()
+
+
 def accuracies_on_test_set(dls, name, vectors, seed):
     set_seed(seed)
     with tempfile.TemporaryDirectory() as folder:
@@ -57,8 +63,9 @@ def accuracies_on_test_set(dls, name, vectors, seed):
             learn.fit(EPOCHS[name], cbs=SaveModelCallback("root_accuracy"))
             seconds = time.process_time() - start
             _, root, nodes = learn.validate(dl=dls.test)
+            from_five = [side_accuracy(*learn.get_preds(dl=dls.test))] if dls.c == 5 else []
     print(f"{name}, {dls.c} classes, seed {seed}: root {root:.4f}, all nodes {nodes:.4f}, {seconds:.0f} s", flush=True)
-    return 100 * root, 100 * nodes
+    return [100 * each for each in (root, nodes, *from_five)]
 
 
 def main():
@@ -67,6 +74,8 @@ def main():
     parser.add_argument("--glove", help="a GloVe text file")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
+    if args.seeds < 2:
+        parser.error("a spread needs at least 2 seeds")
     archive, rows = data_file("trainDevTestTrees_PTB.zip"), []
     for name in args.models:
         vectors = pretrained_vectors(archive, args.glove) if name == "pretrained" else None
@@ -75,9 +84,10 @@ def main():
             block = TreeBlock(extra_words=vectors.words if vectors else ())
             dls = TreeDataLoaders.from_sst(archive, binary, block=block)
             runs = [accuracies_on_test_set(dls, name, vectors, seed) for seed in range(args.seeds)]
-            row += [f"{statistics.mean(each):.1f} ± {statistics.pstdev(each):.1f}" for each in zip(*runs, strict=True)]
+            row += [f"{statistics.mean(each):.1f} ± {statistics.stdev(each):.1f}" for each in zip(*runs, strict=True)]
         rows.append(row)
-    print_table(["model", "root, 5 classes", "all nodes, 5 classes", "root, binary", "all nodes, binary"], rows)
+    five_classes = ["root, 5 classes", "all nodes, 5 classes", "binary root from 5 classes"]
+    print_table(["model", *five_classes, "root, binary", "all nodes, binary"], rows)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,6 @@ def _cpu_peak(function: Callable[[], object]) -> int:
 
 
 def _cuda_peak(function: Callable[[], object], device: torch.device) -> int:
-    gc.collect()  # or garbage released meanwhile would hide a part of the peak
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     function()
@@ -76,4 +75,5 @@ def peak_memory(
     device = torch.device(device)
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"peak_memory measures on the CPU or on CUDA, not on {device.type}.")
+    gc.collect()  # garbage released meanwhile would hide a part of CUDA's peak, and make the CPU's profiler log
     return _cuda_peak(function, device) if device.type == "cuda" else _cpu_peak(function)

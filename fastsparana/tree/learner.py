@@ -56,7 +56,17 @@ class _Recipe:
 _RECIPES = {
     "rnn": _Recipe(RvNNCell, 35, 35, dropout=0.1, emb_dropout=0.4, lr=0.025, word_lr_scale=4.0, initial_sum=0.1),
     "rntn": _Recipe(RNTNCell, 25, 25, dropout=0.1, emb_dropout=0.3, lr=0.03, word_lr_scale=2.0, initial_sum=10.0),
-    "lstm": _Recipe(TreeLSTMCell, 300, 150, dropout=0.5, emb_dropout=0.5, lr=0.05, word_initial_sum=0.0, emb_std=0.1),
+    "lstm": _Recipe(
+        TreeLSTMCell,
+        300,
+        150,
+        dropout=0.5,
+        emb_dropout=0.7,
+        lr=0.025,
+        word_lr_scale=2.0,
+        word_initial_sum=0.0,
+        emb_std=0.1,
+    ),
 }
 _RECIPES["child_sum"] = replace(_RECIPES["lstm"], cell=ChildSumCell)
 _OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0, emb_std=0.1)
