@@ -102,7 +102,10 @@ class _DropCallback(ScopedCallback):
         return dict(zip(names, rates, strict=True))
 
 # %% ../nbs/api/dropout.ipynb #e617d491
-_NO_HIDDEN_LAYER = "no layer reads the output of another. Name the modules whose input to drop, as in p={'head': 0.4}."
+_NO_HIDDEN_LAYER = (
+    "no layer reads the output of a linear, convolutional or recurrent one, and embeddings are left whole. "
+    "Name the modules whose input to drop, as in p={'head': 0.4}."
+)
 
 
 def _change_inputs(change: Callable[[Tensor, float], Tensor], rates: dict[nn.Module, float], stack: ExitStack) -> None:

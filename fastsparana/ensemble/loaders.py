@@ -109,7 +109,9 @@ class Share:
         if self.own_sampler:
             self.loader.randomize()
             drawn = torch.as_tensor(np.asarray(self.loader.get_idxs()), dtype=torch.long)
-            return drawn[torch.isin(drawn, self.items)]
+            copies = torch.bincount(self.items, minlength=self.loader.n)[drawn]  # a bootstrap sample repeats items
+            drawn = drawn.repeat_interleave(copies)
+            return drawn[torch.randperm(len(drawn), generator=generator)] if (copies > 1).any() else drawn
         return self.items[torch.randperm(len(self.items), generator=generator)] if self.shuffle else self.items
 
 
@@ -131,7 +133,7 @@ def make_shares(data: Any, train: Any, members: range, total: int, seed: int) ->
         items = [torch.arange(loader.n) for loader in loaders]
     shares = []
     for loader, own in zip(loaders, items, strict=True):
-        own_sampler = loader.shuffle and data != "bootstrap" and _overrides(loader, "get_idxs", "shuffle_fn")
+        own_sampler = loader.shuffle and _overrides(loader, "get_idxs", "shuffle_fn")
         shares.append(Share(loader, own, loader.shuffle or data == "shuffle", own_sampler))
     return shares
 

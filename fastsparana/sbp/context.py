@@ -139,11 +139,13 @@ class Engine:
         is_repeat = in_backward() and any(each.draw.seed == generator_fingerprint() for each in self._passes)
         if is_repeat or not torch.is_grad_enabled() or self._running:
             return forward(*args, **kwargs)
+        inputs = [*args, *kwargs.values()]
+        running = self._begin(clip_shape(inputs))
         try:
-            self._running = running = self._begin(clip_shape([*args, *kwargs.values()]))
+            self._running, running.first_input = running, next(iter(inputs), None)
             output = forward(*args, **kwargs)
         finally:
-            self._running = None
+            self._running = running.first_input = None
         running.draw.close()
         running.finish(tensors_of(output))
         self._has_applied |= bool(running.calls)

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/sbp/layouts.ipynb #7ff3f2d0
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Layout:
     frames: int
     time_dim: int | None = None  # None where the frames are the rows of the batch
     step: int | None = None  # set where the rows are one time step of each clip
+    time_first: bool = False  # whether folded rows go time step after time step, and not clip after clip
 
     @property
     def axis(self) -> int:
@@ -45,7 +46,8 @@ class Layout:
             return Pick(self.frames, index, weight, self.time_dim, self.clips)
         index, clip = index.expand(self.clips, -1), torch.arange(self.clips)[:, None]
         if self.step is None:
-            rows, present = clip * self.frames + index, torch.ones_like(index, dtype=torch.bool)
+            rows = index * self.clips + clip if self.time_first else clip * self.frames + index
+            present = torch.ones_like(index, dtype=torch.bool)
         else:
             rows, present = clip.expand_as(index), index == self.step
         return Pick(
@@ -59,8 +61,9 @@ class Layout:
             axes = [self.axis] if self.holds_frames(tensor) else []
             axes += [axis for axis in range(1, tensor.ndim) if self.time_dim and tensor.shape[axis] == self.frames]
             if axes:
-                by_frame = tensor.movedim(axes[0], 1 if self.time_dim else 0).reshape(self.clips, self.frames, -1)
-                squares += by_frame.square().sum(-1).cpu()
+                by_frame = tensor.movedim(axes[0], 1 if self.time_dim else 0).reshape(squares.numel(), -1)
+                sums = by_frame.square().sum(-1).cpu()
+                squares += sums.view(self.frames, -1).T if self.time_first else sums.view_as(squares)
         return squares.sqrt()
 
 # %% ../../nbs/api/sbp/layouts.ipynb #4704a8a8
@@ -95,7 +98,26 @@ def infer_layout(
     if len(x) == clip[0] and not is_rows:
         axis = 2 if x.ndim == 5 and "3d" in kinds and x.shape[1] != n_frames else 1
         return Layout(len(x), x.shape[axis], axis)
-    frames = n_frames or (len(x) // clip[0] if len(x) > clip[0] and len(x) % clip[0] == 0 else len(x))
+    is_one_clip = x.ndim < len(clip) and len(x) == clip[1]
+    is_fold = len(x) > clip[0] and len(x) % clip[0] == 0 and not is_one_clip
+    frames = n_frames or (len(x) // clip[0] if is_fold else len(x))
     if len(x) % frames:
         raise ValueError(f"n_frames is {frames}, which does not divide the module's batch of {len(x)} frames.")
     return Layout(len(x) // frames, frames)
+
+
+def checked_against_input(layout: Layout, x: Tensor, clips: Any) -> Layout:
+    "`layout`, unless `x` holds the very frames of the model's input `clips` in another order that has the same shape."
+    if not isinstance(clips, Tensor) or layout.time_dim is not None or layout.clips == 1:
+        return layout
+    if clips.shape != (layout.clips, layout.frames, *x.shape[1:]) or (clips.dtype, clips.device) != (x.dtype, x.device):
+        return layout
+    x, clips = (each.detach().as_subclass(Tensor) for each in (x, clips))
+    if layout.step is None:
+        by_time = x.unflatten(0, (layout.frames, layout.clips)).transpose(0, 1)
+        return replace(layout, time_first=torch.equal(by_time, clips))
+    if torch.equal(x, clips[:, layout.step]):
+        return layout
+    rows = torch.arange(len(x), device=x.device) + layout.step * len(x)
+    is_run_of_frames = torch.equal(x, clips[rows // layout.frames, rows % layout.frames])
+    return Layout(1, len(x)) if is_run_of_frames else layout

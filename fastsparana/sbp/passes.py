@@ -19,7 +19,7 @@ from fastsparana.members import StackedMembers
 from fastsparana.overrides import override_attribute
 from fastsparana.sbp.draws import Draw, generator_fingerprint
 from fastsparana.sbp.frames import FrameCall, call_behind, share_rescaling
-from fastsparana.sbp.layouts import Layout, infer_layout
+from fastsparana.sbp.layouts import Layout, checked_against_input, infer_layout
 from fastsparana.sbp.replay import graph_nodes
 from fastsparana.sbp.samplers import Sampler
 from fastsparana.sbp.sites import Settings, Site, is_spatial
@@ -51,6 +51,7 @@ class ForwardPass:
         ensemble: StackedMembers | None = None,
     ) -> None:
         self.settings, self.clip = settings, clip
+        self.first_input: Any = None  # the model's, for as long as it runs
         self.scope: Callable[[], Any] = nullcontext
         if ensemble is not None:
             self.scope = partial(override_attribute, ensemble, "running_member", ensemble.running_member)
@@ -81,6 +82,7 @@ class ForwardPass:
     def layout(self, site: Site, x: Tensor) -> Layout:
         settings, clip = self.settings, self.clip or tuple(x.shape)
         layout = infer_layout(site.module, x, clip, self.counts[site.name], settings.time_dim, settings.n_frames)
+        layout = checked_against_input(layout, x, self.first_input)
         self.counts[site.name] += 1
         if layout.step is not None:
             self.loops[site.name] = layout.frames

@@ -180,7 +180,8 @@ def _is_labelled(trees: list[tuple[int, list[str]]], padded: bool) -> bool:
     raise LineError(
         min(wordy, default=trees[0][0]),
         "it is ambiguous whether the first token of a bracket is a label or a word. "
-        "Pass labelled=True for trees like (NP (DT the) (NN dog)), or labelled=False for trees like ( ( the dog ) ran )",
+        "Give read_trees or Tree.parse labelled=True for trees like (NP (DT the) (NN dog)), "
+        "or labelled=False for trees like ( ( the dog ) ran )",
     )
 
 # %% ../../nbs/api/tree/brackets.ipynb #dd78e559

@@ -6,8 +6,10 @@
 __all__ = ['TreeDL']
 
 # %% ../../nbs/api/tree/loader.ipynb #46adc90e
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -86,19 +88,35 @@ class _Cache:
         return _Cache, ()
 
 
+# Unlabelled trees fail in `get_y` or in its transforms, and so do trees with other kinds of labels.
+_NO_TARGETS = (LookupError, ValueError, TypeError, AttributeError)
+
+
+def _encoded_with_targets(words: Any, labelled: Any) -> tuple[Any, _Cache]:
+    dataset = Datasets(tls=[words, *(each._new(words.items, split_idx=1) for each in labelled.tls[1:])], n_inp=1)
+    cache = _Cache()
+    cache.refresh(dataset)
+    return dataset, cache
+
+
 def _with_targets(inputs: Any, labelled: Any) -> tuple[Any, _Cache]:
     "A test set with the targets of `labelled` if its items are trees that have them."
-    cache = _Cache()
-    if len(inputs.tls) == 1 < len(labelled.tls) and all(isinstance(item, Tree) for item in inputs.items):
-        dataset = Datasets(
-            tls=[*inputs.tls, *(each._new(inputs.items, split_idx=1) for each in labelled.tls[1:])], n_inp=1
-        )
-        # Unlabelled trees fail in `get_y` or in its transforms, and so do trees with other kinds of labels.
-        with suppress(LookupError, ValueError, TypeError, AttributeError):
-            if any(set(tree.labels) != {None} for tree in inputs.items):
-                cache.refresh(dataset)
-                return dataset, cache
-    return inputs, cache
+    if not (len(inputs.tls) == 1 < len(labelled.tls) and all(isinstance(item, Tree) for item in inputs.items)):
+        return inputs, _Cache()
+    words = inputs.tls[0]
+    with_labels = list(islice((tree for tree in inputs.items if set(tree.labels) != {None}), 10))
+    try:
+        return _encoded_with_targets(words, labelled) if with_labels else (inputs, _Cache())
+    except _NO_TARGETS as error:
+        reason = error
+    for tree in with_labels:
+        with suppress(*_NO_TARGETS):
+            _encoded_with_targets(words._new([tree], split_idx=1), labelled)
+            break
+    else:
+        return inputs, _Cache()
+    warnings.warn(f"This test set has no targets, as only some of its trees have valid labels: {reason}", stacklevel=2)
+    return inputs, _Cache()
 
 # %% ../../nbs/api/tree/loader.ipynb #38e26a2e
 class TreeDL(TfmdDL):

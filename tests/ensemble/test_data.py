@@ -72,10 +72,11 @@ def test_sources_of_unequal_lengths(wrap):
     assert [set(own) for own in seen] == [set(range(12)), set(range(100, 105)), {200, 201}]
 
 
-def test_a_weighted_sampler_is_respected():
+@pytest.mark.parametrize("data", ["shuffle", "bootstrap"])
+def test_a_weighted_sampler_is_respected(data):
     sampler = torch_data.WeightedRandomSampler([1.0] * 9 + [0.0] * 9, 18)
     dls = DataLoaders(torch_data.DataLoader(numbered(18), 4, sampler=sampler), make_dls().valid)
-    [seen] = numbers_seen(dls, epochs=1, data="shuffle")
+    [seen] = numbers_seen(dls, epochs=1, data=data)
     assert max(map(max, seen)) < 9 and seen[0] != seen[1]
 
 

@@ -12,6 +12,7 @@ from torchvision.ops import StochasticDepth
 
 from fastsparana.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
+from fastsparana.sbp.layouts import Layout
 from tests.sbp.models import (
     Apply,
     Checkpointed,
@@ -166,6 +167,32 @@ def test_named_module_in_a_loop(form):
     model = Apply(lambda self, x: torch.stack([self.cnn(each) for each in frames(x)]), cnn=encoder(), loops=True)
     x = {"tuple": clips().unbind(1), "time first": clips(), "channels first": clips().transpose(1, 2)}[form]
     assert assert_matches_oracle(model, [x], modules="cnn")["cnn"].sum(1).tolist() == [2, 2]
+
+
+ORDERS = {
+    "time first": lambda cnn, x: cnn(x.transpose(0, 1).flatten(0, 1)).unflatten(0, (8, -1)).transpose(0, 1),
+    "clip by clip": lambda cnn, x: torch.stack([cnn(clip) for clip in x]),
+    "in runs": lambda cnn, x: torch.cat([cnn(run) for run in x.flatten(0, 1).split(4)]).unflatten(0, (-1, 8)),
+}
+
+
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("n_clips", [4, 8])
+@pytest.mark.parametrize("sampler", ["uniform", "checkerboard", "diverse_feature"])
+def test_every_clip_keeps_its_share_in_layouts_of_one_shape(order, n_clips, sampler):
+    model, x = Apply(lambda self, x: ORDERS[order](self.cnn, x).cumsum(1), cnn=encoder(norm=False)), clips(n_clips)
+    (ordinary,) = torch.autograd.grad(model(x).square().sum(), x)
+    with stochastic_backprop(model, 0.25, modules="cnn", sampler=sampler):
+        (grad,) = torch.autograd.grad(model(x).square().sum(), x)
+    kept = grad.flatten(2).any(2)
+    assert kept.sum(1).tolist() == [2] * n_clips
+    torch.testing.assert_close(grad[kept], ordinary[kept])
+
+
+def test_norms_follow_a_fold_that_has_time_first():
+    x = torch.randn(3, 8, 5)
+    norms = Layout(3, 8, time_first=True).norms([x.transpose(0, 1).flatten(0, 1)])
+    torch.testing.assert_close(norms.float(), x.norm(dim=2).float())
 
 
 @pytest.mark.parametrize("sampler", SAMPLERS)

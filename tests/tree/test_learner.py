@@ -68,6 +68,12 @@ def test_trees_without_the_classes_have_no_targets(learn, label):
     torch.testing.assert_close(probabilities, root_logits(learn, trees).softmax(1))
 
 
+def test_one_unknown_label_in_a_test_set_is_reported(learn):
+    trees = [Tree.parse("(7 (1 w1) (2 w2))"), *random_trees(3, seed=5)]
+    with pytest.warns(UserWarning, match="no targets.*7"):
+        learn.dls.test_dl(trees)
+
+
 def test_predict_and_annotate(learn):
     tree = Tree.parse("( ( w1 w2 ) ( new w3 ) )")
     logits = recursive_logits(learn.model, learn.dls.word_vocab, [tree])
