@@ -20,6 +20,7 @@ from torch import nn
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 
 SHAPES = [(768, 3072, 256), (4096, 4096, 256), (784, 300, 128)]
+_SPARSELAB_LAYERS = []  # kept alive, since it caches transposes by `id`, which a later layer could be given
 
 
 def training_call(layer, x):
@@ -61,7 +62,8 @@ def peers(layer, x):
     if importlib.util.find_spec("sparselab"):
         from sparselab import SparseLinear as Sparselab
 
-        calls["sparselab"] = training_call(Sparselab(layer.in_features, layer.out_features, True, layer.sparsity), x)
+        _SPARSELAB_LAYERS.append(Sparselab(layer.in_features, layer.out_features, True, layer.sparsity))
+        calls["sparselab"] = training_call(_SPARSELAB_LAYERS[-1], x)
     return calls
 
 
