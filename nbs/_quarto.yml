@@ -6,6 +6,9 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
+    tbl-colwidths: false
+    grid:
+      body-width: 1100px
 
 website:
   navbar:
@@ -92,4 +95,4 @@ website:
       - contributing.ipynb
 
 metadata-files: [nbdev.yml]
-filters: [readme_links.lua]
+filters: [links.lua]
