@@ -2444,6 +2444,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'fastsparana.tree.loader._encoded_with_targets': ( 'api/tree/loader.html#_encoded_with_targets',
                                                                                             'fastsparana/tree/loader.py'),
                                          'fastsparana.tree.loader._find': ('api/tree/loader.html#_find', 'fastsparana/tree/loader.py'),
+                                         'fastsparana.tree.loader._has_targets': ( 'api/tree/loader.html#_has_targets',
+                                                                                   'fastsparana/tree/loader.py'),
                                          'fastsparana.tree.loader._plot_top_losses': ( 'api/tree/loader.html#_plot_top_losses',
                                                                                        'fastsparana/tree/loader.py'),
                                          'fastsparana.tree.loader._with_targets': ( 'api/tree/loader.html#_with_targets',

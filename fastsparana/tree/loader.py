@@ -8,7 +8,6 @@ __all__ = ['TreeDL']
 # %% ../../nbs/api/tree/loader.ipynb #46adc90e
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -99,6 +98,14 @@ def _encoded_with_targets(words: Any, labelled: Any) -> tuple[Any, _Cache]:
     return dataset, cache
 
 
+def _has_targets(words: Any, labelled: Any) -> bool:
+    try:
+        _encoded_with_targets(words, labelled)
+    except _NO_TARGETS:
+        return False
+    return True
+
+
 def _with_targets(inputs: Any, labelled: Any) -> tuple[Any, _Cache]:
     "A test set with the targets of `labelled` if its items are trees that have them."
     if not (len(inputs.tls) == 1 < len(labelled.tls) and all(isinstance(item, Tree) for item in inputs.items)):
@@ -106,16 +113,12 @@ def _with_targets(inputs: Any, labelled: Any) -> tuple[Any, _Cache]:
     words = inputs.tls[0]
     with_labels = list(islice((tree for tree in inputs.items if set(tree.labels) != {None}), 10))
     try:
-        return _encoded_with_targets(words, labelled) if with_labels else (inputs, _Cache())
+        if with_labels:
+            return _encoded_with_targets(words, labelled)
     except _NO_TARGETS as error:
-        reason = error
-    for tree in with_labels:
-        with suppress(*_NO_TARGETS):
-            _encoded_with_targets(words._new([tree], split_idx=1), labelled)
-            break
-    else:
-        return inputs, _Cache()
-    warnings.warn(f"This test set has no targets, as only some of its trees have valid labels: {reason}", stacklevel=2)
+        if any(_has_targets(words._new([tree], split_idx=1), labelled) for tree in with_labels):
+            message = f"This test set has no targets, as only some of its trees have valid labels: {error}"
+            warnings.warn(message, stacklevel=2)
     return inputs, _Cache()
 
 # %% ../../nbs/api/tree/loader.ipynb #38e26a2e
