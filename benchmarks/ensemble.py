@@ -17,8 +17,8 @@ from harness import hardware, interleaved_medians, print_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fastsparana.core.memory import peak_memory
 from fastsparana.ensemble.learner import ensemble_learner
-from fastsparana.memory import peak_memory
 
 BATCH = 16
 

@@ -16,9 +16,9 @@ from harness import data_file, hardware, print_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fastsparana.averaging.trajectory import SWACallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.learner import ensemble_learner
-from fastsparana.ensemble.trajectory import SWACallback
 
 BATCH, RATE, MEMBERS = 128, 3e-3, 8
 

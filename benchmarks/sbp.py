@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models import VisionTransformer, resnet18
 from torchvision.models.video import swin3d_t
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
 
 

@@ -26,10 +26,10 @@ from fastai.optimizer import Adam
 from harness import data_file, hardware, interleaved_medians, print_table
 from torch import nn
 
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.sparse.convert import sparsify, to_sparse
 from fastsparana.sparse.layers import SparseLinear
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
 
 
 @dataclass(frozen=True)

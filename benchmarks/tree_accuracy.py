@@ -16,11 +16,11 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.torch_core import set_seed
 from harness import data_file, print_table
 
-from fastsparana.tree.data import TreeBlock, TreeDataLoaders
+from fastsparana.tree.files.sst import read_sst
+from fastsparana.tree.files.vectors import WordVectors, read_word_vectors
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import TreeBlock, TreeDataLoaders
 from fastsparana.tree.metrics import node_accuracy, root_accuracy
-from fastsparana.tree.sst import read_sst
-from fastsparana.tree.vectors import WordVectors, read_word_vectors
 
 EPOCHS = {"rnn": 12, "rntn": 12, "lstm": 10, "child_sum": 10, "pretrained": 10}
 

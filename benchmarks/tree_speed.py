@@ -17,11 +17,11 @@ from fastai.callback.core import Callback, CancelValidException
 from harness import data_file, hardware, interleaved_medians, print_table
 
 from fastsparana.demo.listops import RecursiveModel
-from fastsparana.tree.data import TreeDataLoaders
-from fastsparana.tree.formats import write_trees
+from fastsparana.tree.files.formats import write_trees
+from fastsparana.tree.files.sst import read_sst
 from fastsparana.tree.learner import TreeLearner, tree_learner_args, tree_model
-from fastsparana.tree.levels import first_part
-from fastsparana.tree.sst import read_sst
+from fastsparana.tree.loading.data import TreeDataLoaders
+from fastsparana.tree.network.levels import first_part
 
 ARCHIVE = "trainDevTestTrees_PTB.zip"
 SIZES = {"rnn": (35, 35), "rntn": (25, 25), "lstm": (300, 150), "child_sum": (300, 150)}

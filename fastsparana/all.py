@@ -18,33 +18,21 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #c3093323
-from .distributed import distributed_ctx
+from .averaging.trajectory import EMACallback, SWACallback
+from .core.memory import peak_memory
+from .distributed.context import distributed_ctx
 from .dropout import BackdropCallback, DropConnectCallback, DropoutCallback
 from .ensemble.averaging import PAPA, AvgGradientsCallback, AvgWeightsCallback, DiLoCo
 from .ensemble.callback import EnsembleCallback
 from .ensemble.data import DPEMDataset, DPEMSynthDataset
 from .ensemble.learner import ensemble_learner
-from .ensemble.loss import DPEMLoss, dpemloss
 from .ensemble.module import DataParallelEnsembleModule
 from .ensemble.plain import member
 from .ensemble.plots import plot_members
 from .ensemble.results import member_history
 from .ensemble.snapshots import FGECallback
-from .ensemble.trajectory import EMACallback, SWACallback
-from .memory import peak_memory
-from .sbp.callback import SBPCallback, sbp_splitter
-from .sbp.context import stochastic_backprop
-from .sbp.plots import plot_kept_frames
-from .sbp.report import measure_sbp
-from .sbp.tokens import BlockBranches, register_block
-from .sparse.analysis import SparsityMetric, layer_table, model_sparsity
-from .sparse.convert import sparsify, to_dense, to_sparse
-from .sparse.layers import SparseConv2d, SparseLayer, SparseLinear
-from .sparse.merging import merge_models
-from .sparse.neurons import remove_dead_neurons
-from .sparse.patches import WeightPatch
-from .sparse.penalty import L1Callback, l1_penalty
-from fastsparana.sparse.plots import (
+from .ensemble.training.loss import DPEMLoss, dpemloss
+from fastsparana.pruning.analysis.plots import (
     plot_inputs,
     plot_pattern,
     plot_scores,
@@ -52,26 +40,38 @@ from fastsparana.sparse.plots import (
     plot_weights,
     sparsity_curve,
 )
-from .sparse.prune_callback import PruneCallback
-from .sparse.pruning import hold_zeros, prune, release_zeros
-from .sparse.rewiring import RigLCallback, SETCallback
-from .sparse.scores import weight_scores
-from .sparse.separation import SeparationCallback, class_separation
-from .sparse.subsets import TrainSubsetCallback
-from .tree.batch import NodeLabels, TreeBatch, WordVocab
+from .pruning.analysis.separation import SeparationCallback, class_separation
+from .pruning.analysis.statistics import SparsityMetric, layer_table, model_sparsity
+from .pruning.callback import PruneCallback
+from .pruning.merging import merge_models
+from .pruning.neurons import remove_dead_neurons
+from .pruning.penalty import L1Callback, l1_penalty
+from .pruning.prune import hold_zeros, prune, release_zeros
+from .pruning.rewiring import RigLCallback, SETCallback
+from .pruning.scores import weight_scores
+from .pruning.subsets import TrainSubsetCallback
+from .sbp.callback import SBPCallback, sbp_splitter
+from .sbp.context import stochastic_backprop
+from .sbp.engine.tokens import BlockBranches, register_block
+from .sbp.plots import plot_kept_frames
+from .sbp.report import measure_sbp
+from .sparse.convert import sparsify, to_dense, to_sparse
+from .sparse.layers import SparseConv2d, SparseLayer, SparseLinear
+from .sparse.patches import WeightPatch
 from .tree.callback import TreeCallback
-from .tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
-from .tree.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
-from .tree.formats import read_conllu, read_parent_trees, read_trees, write_trees
+from .tree.files.formats import read_conllu, read_parent_trees, read_trees, write_trees
+from .tree.files.sst import read_sst
+from .tree.files.vectors import WordVectors, read_word_vectors
 from .tree.learner import tree_learner, tree_learner_args, tree_model
-from .tree.loader import TreeDL
+from .tree.loading.batch import NodeLabels, TreeBatch, WordVocab
+from .tree.loading.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
+from .tree.loading.loader import TreeDL
 from .tree.metrics import TreeLoss, node_accuracy, root_accuracy
-from .tree.model import TreeModel
+from .tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from .tree.network.model import TreeModel
 from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
-from .tree.sst import read_sst
 from .tree.tree import Tree
-from .tree.vectors import WordVectors, read_word_vectors
 
 # %% ../nbs/api/all.ipynb #20f7d9df
 _all_ = [

@@ -17,10 +17,10 @@ from fastai.callback.preds import MCDropoutCallback
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from fastsparana.hidden_layers import hidden_readers, weight_name
-from fastsparana.members import module_tree
-from fastsparana.overrides import override_attribute
-from fastsparana.scopes import ScopedCallback
+from fastsparana.core.hidden_layers import hidden_readers, weight_name
+from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.members import module_tree
+from fastsparana.core.overrides import override_attribute
 
 # %% ../nbs/api/dropout.ipynb #6515ab09
 Rate = float | Callable[[float], float]

@@ -33,14 +33,14 @@ website:
         contents:
           - api/ensemble/learner.ipynb
           - api/ensemble/module.ipynb
-          - api/ensemble/loss.ipynb
+          - api/ensemble/training/loss.ipynb
           - api/ensemble/data.ipynb
           - api/ensemble/callback.ipynb
           - api/ensemble/results.ipynb
           - api/ensemble/plain.ipynb
           - api/ensemble/plots.ipynb
           - api/ensemble/averaging.ipynb
-          - api/ensemble/trajectory.ipynb
+          - api/averaging/trajectory.ipynb
           - api/ensemble/snapshots.ipynb
           - api/ensemble/ranks.ipynb
       - section: Stochastic backpropagation
@@ -48,48 +48,48 @@ website:
           - api/sbp/callback.ipynb
           - api/sbp/context.ipynb
           - api/sbp/sites.ipynb
-          - api/sbp/layouts.ipynb
-          - api/sbp/samplers.ipynb
-          - api/sbp/tokens.ipynb
+          - api/sbp/engine/layouts.ipynb
+          - api/sbp/engine/samplers.ipynb
+          - api/sbp/engine/tokens.ipynb
           - api/sbp/report.ipynb
           - api/sbp/plots.ipynb
       - section: Sparse layers and training
         contents:
           - api/sparse/layers.ipynb
           - api/sparse/convert.ipynb
-          - api/sparse/scores.ipynb
-          - api/sparse/pruning.ipynb
-          - api/sparse/prune_callback.ipynb
-          - api/sparse/rewiring.ipynb
-          - api/sparse/subsets.ipynb
+          - api/pruning/scores.ipynb
+          - api/pruning/prune.ipynb
+          - api/pruning/callback.ipynb
+          - api/pruning/rewiring.ipynb
+          - api/pruning/subsets.ipynb
           - api/sparse/patches.ipynb
-          - api/sparse/merging.ipynb
-          - api/sparse/neurons.ipynb
-          - api/sparse/penalty.ipynb
-          - api/sparse/analysis.ipynb
-          - api/sparse/plots.ipynb
-          - api/sparse/separation.ipynb
+          - api/pruning/merging.ipynb
+          - api/pruning/neurons.ipynb
+          - api/pruning/penalty.ipynb
+          - api/pruning/analysis/statistics.ipynb
+          - api/pruning/analysis/plots.ipynb
+          - api/pruning/analysis/separation.ipynb
       - section: Trees
         contents:
           - api/tree/tree.ipynb
-          - api/tree/formats.ipynb
-          - api/tree/sst.ipynb
-          - api/tree/data.ipynb
+          - api/tree/files/formats.ipynb
+          - api/tree/files/sst.ipynb
+          - api/tree/loading/data.ipynb
           - api/tree/learner.ipynb
-          - api/tree/cells.ipynb
-          - api/tree/model.ipynb
-          - api/tree/vectors.ipynb
+          - api/tree/network/cells.ipynb
+          - api/tree/network/model.ipynb
+          - api/tree/files/vectors.ipynb
           - api/tree/metrics.ipynb
           - api/tree/optimizer.ipynb
           - api/tree/callback.ipynb
-          - api/tree/batch.ipynb
-          - api/tree/loader.ipynb
+          - api/tree/loading/batch.ipynb
+          - api/tree/loading/loader.ipynb
           - api/tree/plots.ipynb
       - section: More
         contents:
           - api/dropout.ipynb
-          - api/distributed.ipynb
-          - api/memory.ipynb
+          - api/distributed/context.ipynb
+          - api/core/memory.ipynb
           - api/demo/command.ipynb
           - api/all.ipynb
       - contributing.ipynb

@@ -14,8 +14,8 @@ from fastai.optimizer import SGD
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastsparana.core.hidden_layers import hidden_readers
 from fastsparana.dropout import BackdropCallback, DropConnectCallback, DropoutCallback
-from fastsparana.hidden_layers import hidden_readers
 from fastsparana.sparse.layers import SparseLinear
 
 CALLBACKS = [DropoutCallback, DropConnectCallback, BackdropCallback]

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
 
 MB = 1_000_000
 

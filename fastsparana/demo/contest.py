@@ -21,7 +21,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import set_seed
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
 
 # %% ../../nbs/api/demo/contest.ipynb #3d4f0395
 @dataclass

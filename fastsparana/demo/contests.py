@@ -25,12 +25,12 @@ from fastsparana.demo.clips import clips_learner
 from fastsparana.demo.contest import Contender, Contest
 from fastsparana.demo.listops import listops_dls, recursive_learner
 from fastsparana.ensemble.learner import ensemble_learner
+from fastsparana.pruning.analysis.plots import plot_inputs
+from fastsparana.pruning.rewiring import RigLCallback
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sparse.convert import sparsify
-from fastsparana.sparse.plots import plot_inputs
-from fastsparana.sparse.rewiring import RigLCallback
-from fastsparana.tree.data import TreeDataLoaders
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.metrics import node_accuracy, root_accuracy
 
 # %% ../../nbs/api/demo/contests.ipynb #383045f8

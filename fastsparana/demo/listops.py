@@ -15,11 +15,11 @@ import torch.nn.functional as F
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastsparana.tree.batch import TreeBatch
-from fastsparana.tree.data import TreeDataLoaders
 from fastsparana.tree.learner import tree_learner_args, tree_model
-from fastsparana.tree.levels import State, first_part, leaf_states
-from fastsparana.tree.model import TreeModel
+from fastsparana.tree.loading.batch import TreeBatch
+from fastsparana.tree.loading.data import TreeDataLoaders
+from fastsparana.tree.network.levels import State, first_part, leaf_states
+from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.tree import Tree
 
 _OPERATIONS = {"MAX": max, "MIN": min, "FIRST": lambda values: values[0], "LAST": lambda values: values[-1]}

@@ -17,9 +17,10 @@ import torch
 from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
-from fastsparana.ensemble.adapters import scales_loss
-from fastsparana.ensemble.attached import AttachedCallback
-from fastsparana.ensemble.batchnorm import norm_layers, recompute_batchnorm, running_statistics
+from fastsparana.averaging.batchnorm import norm_layers, recompute_batchnorm, running_statistics
+from fastsparana.core.learner.attached import AttachedCallback
+from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.ensemble.callback import (
     EnsembleCallback,
     check_length,
@@ -28,10 +29,9 @@ from fastsparana.ensemble.callback import (
     numbers_for_members,
 )
 from fastsparana.ensemble.data import DPEMDataset
-from fastsparana.ensemble.means import MemberMean, finite_members
+from fastsparana.ensemble.engine.means import MemberMean, finite_members
 from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleModule
-from fastsparana.optimizer_state import optimized_parameters, saved_state, shadows
-from fastsparana.scopes import in_lr_find
+from fastsparana.ensemble.training.adapters import scales_loss
 
 # %% ../../nbs/api/ensemble/averaging.ipynb #3e2317f9
 class MemberAveraging(AttachedCallback):

@@ -22,9 +22,11 @@ from fastai.torch_core import default_device
 from fastcore.basics import PrettyString
 from torch import Tensor, nn
 
-from fastsparana.ensemble.adapters import adapted_callbacks, members_held
-from fastsparana.ensemble.attached import AttachedCallback, quick_events
-from fastsparana.ensemble.batches import (
+from fastsparana.core.learner.attached import AttachedCallback, quick_events
+from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.core.members import module_tree
+from fastsparana.core.overrides import override_attribute
+from fastsparana.ensemble.engine.batches import (
     check_count,
     differs_by_member,
     map_tensors,
@@ -34,16 +36,14 @@ from fastsparana.ensemble.batches import (
     member_value,
     stacked_if_tuple,
 )
-from fastsparana.ensemble.loaders import MODES, MemberLoader, Share, make_shares
-from fastsparana.ensemble.loss import DPEMLoss, loss_of_one_model
-from fastsparana.ensemble.means import finite_members
+from fastsparana.ensemble.engine.means import finite_members
 from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
-from fastsparana.ensemble.optimizer import Sweep, step_members
-from fastsparana.ensemble.predictions import mean_prediction
-from fastsparana.ensemble.records import MemberScores, RunningMean
-from fastsparana.members import module_tree
-from fastsparana.overrides import override_attribute
-from fastsparana.scopes import in_lr_find
+from fastsparana.ensemble.training.adapters import adapted_callbacks, members_held
+from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, make_shares
+from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
+from fastsparana.ensemble.training.optimizer import Sweep, step_members
+from fastsparana.ensemble.training.predictions import mean_prediction
+from fastsparana.ensemble.training.records import MemberScores, RunningMean
 
 # %% ../../nbs/api/ensemble/callback.ipynb #d0db8611
 def ensemble_in(learn: Any, user: str) -> DataParallelEnsembleModule:

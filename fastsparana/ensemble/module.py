@@ -15,13 +15,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastsparana.ensemble.backends import for_each_member
-from fastsparana.ensemble.batches import check_count, leaves
-from fastsparana.ensemble.means import PRUNING_MASK, finite_members, set_union_mean, sparse_layers
-from fastsparana.ensemble.runner import Runner
-from fastsparana.ensemble.slots import Slots
-from fastsparana.ensemble.stacking import stack_modules, unstack_module
-from fastsparana.members import StackedMembers
+from fastsparana.core.members import StackedMembers
+from fastsparana.ensemble.engine.backends import for_each_member
+from fastsparana.ensemble.engine.batches import check_count, leaves
+from fastsparana.ensemble.engine.means import PRUNING_MASK, finite_members, set_union_mean, sparse_layers
+from fastsparana.ensemble.engine.runner import Runner
+from fastsparana.ensemble.engine.slots import Slots
+from fastsparana.ensemble.engine.stacking import stack_modules, unstack_module
 
 _FORMAT = 1
 _BACKENDS = ("auto", "batched", "loop")

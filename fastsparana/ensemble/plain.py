@@ -15,10 +15,10 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
-from fastsparana.ensemble.batchnorm import recompute_batchnorm
+from fastsparana.averaging.batchnorm import recompute_batchnorm
 from fastsparana.ensemble.callback import ensemble_callback_of, ensemble_in, split_one_model
 from fastsparana.ensemble.data import DPEMDataset
-from fastsparana.ensemble.loss import loss_of_one_model
+from fastsparana.ensemble.training.loss import loss_of_one_model
 
 # %% ../../nbs/api/ensemble/plain.ipynb #b431faf8
 def _is_for_one_model(callback: Any, model: nn.Module) -> bool:

@@ -19,8 +19,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 import fastsparana.ensemble.results  # noqa: F401  (adds Learner.member_history)
-from fastsparana.ensemble.batches import member_value
 from fastsparana.ensemble.callback import ensemble_callback_of, ensemble_in
+from fastsparana.ensemble.engine.batches import member_value
 
 _MOST_IN_LEGEND = 12
 

@@ -19,13 +19,13 @@ import torch.distributed as dist
 from fastai.learner import Recorder
 from torch import Tensor
 
-from fastsparana.ensemble.attached import AttachedCallback
+from fastsparana.core.learner.attached import AttachedCallback
+from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.averaging import MemberAveraging
 from fastsparana.ensemble.callback import ensemble_callback_of
-from fastsparana.ensemble.means import gather_members
+from fastsparana.ensemble.engine.means import gather_members
 from fastsparana.ensemble.module import DataParallelEnsembleModule
-from fastsparana.overrides import override_attribute
-from fastsparana.scopes import in_lr_find
 
 # %% ../../nbs/api/ensemble/ranks.ipynb #d8016d22
 class _SpreadCallback(AttachedCallback):

@@ -17,10 +17,10 @@ from fastcore.basics import patch
 from torch import Tensor
 
 import fastsparana.ensemble.plain  # noqa: F401  (adds Learner.member and Learner.averaged)
-from fastsparana.ensemble.batches import members_first
+from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
-from fastsparana.ensemble.loaders import as_fastai_loader, held_out_folds
-from fastsparana.overrides import override_attribute
+from fastsparana.ensemble.engine.batches import members_first
+from fastsparana.ensemble.training.loaders import as_fastai_loader, held_out_folds
 
 # %% ../../nbs/api/ensemble/results.ipynb #2f5556bb
 @contextmanager

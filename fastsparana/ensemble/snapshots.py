@@ -16,16 +16,16 @@ import torch
 from fastai.callback.schedule import ParamScheduler
 from torch import Tensor
 
-from fastsparana.ensemble.attached import AttachedCallback
-from fastsparana.ensemble.batches import map_tensors, member_outputs, stack_members
-from fastsparana.ensemble.loss import loss_of_one_model
-from fastsparana.ensemble.predictions import mean_prediction
-from fastsparana.ensemble.slots import Slots
-from fastsparana.ensemble.trajectory import check_start, first_averaged_epoch, rates_in_proportion
-from fastsparana.members import ensemble_of
-from fastsparana.optimizer_state import optimized_parameters, saved_state, shadows
-from fastsparana.overrides import override_forward
-from fastsparana.scopes import in_lr_find
+from fastsparana.averaging.trajectory import check_start, first_averaged_epoch, rates_in_proportion
+from fastsparana.core.learner.attached import AttachedCallback
+from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.core.members import ensemble_of
+from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
+from fastsparana.core.overrides import override_forward
+from fastsparana.ensemble.engine.batches import map_tensors, member_outputs, stack_members
+from fastsparana.ensemble.engine.slots import Slots
+from fastsparana.ensemble.training.loss import loss_of_one_model
+from fastsparana.ensemble.training.predictions import mean_prediction
 
 # %% ../../nbs/api/ensemble/snapshots.ipynb #1f247457
 class FGECallback(AttachedCallback):

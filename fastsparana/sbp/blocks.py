@@ -13,9 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsparana.overrides import is_plain
+from fastsparana.core.overrides import is_plain
+from fastsparana.sbp.engine.tokens import REGISTERED_BLOCKS, BlockBranches, BlockKind
 from fastsparana.sbp.swin import kept_window_attention, project, window_attention
-from fastsparana.sbp.tokens import REGISTERED_BLOCKS, BlockBranches, BlockKind
 
 # %% ../../nbs/api/sbp/blocks.ipynb #4cfab739
 def _is_stock(module: nn.Module, name: str) -> bool:

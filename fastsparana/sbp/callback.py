@@ -13,10 +13,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fastsparana.members import module_tree
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.members import module_tree
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.sites import Modules, Ratios, Settings, find_sites, is_spatial
-from fastsparana.scopes import ScopedCallback, in_lr_find
 
 # %% ../../nbs/api/sbp/callback.ipynb #fae7382d
 class SBPCallback(ScopedCallback):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastsparana.overrides import override_forward
+from fastsparana.core.overrides import override_forward
 from fastsparana.sbp.blocks import block_kind
 from fastsparana.sbp.sites import Site
 

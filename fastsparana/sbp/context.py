@@ -18,15 +18,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsparana.members import ensemble_of, module_tree, one_by_one
-from fastsparana.overrides import override_attribute, override_forward
+from fastsparana.core.members import ensemble_of, module_tree, one_by_one
+from fastsparana.core.overrides import override_attribute, override_forward
 from fastsparana.sbp.blocks import KNOWN_BLOCKS
-from fastsparana.sbp.draws import generator_fingerprint
-from fastsparana.sbp.frames import keep_frames
-from fastsparana.sbp.layouts import Layout, clip_shape
-from fastsparana.sbp.passes import ForwardPass, recall
-from fastsparana.sbp.picks import check_repeated, explained
-from fastsparana.sbp.replay import Snapshot, in_backward, tensors_of, without_graph
+from fastsparana.sbp.engine.draws import generator_fingerprint
+from fastsparana.sbp.engine.frames import keep_frames
+from fastsparana.sbp.engine.layouts import Layout, clip_shape
+from fastsparana.sbp.engine.passes import ForwardPass, recall
+from fastsparana.sbp.engine.picks import check_repeated, explained
+from fastsparana.sbp.engine.replay import Snapshot, in_backward, tensors_of, without_graph
+from fastsparana.sbp.engine.tokens import BlockBranches
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
     Modules,
@@ -37,7 +38,6 @@ from fastsparana.sbp.sites import (
     is_inside,
     is_time_distributed,
 )
-from fastsparana.sbp.tokens import BlockBranches
 
 Forward = Callable[..., Any]
 

@@ -23,13 +23,13 @@ from fastai.callback.training import BnFreeze, set_bn_eval
 from fastai.learner import Learner
 from fastai.torch_core import get_random_states, set_random_states, to_device
 
-from fastsparana.members import module_tree
-from fastsparana.memory import peak_memory
+from fastsparana.core.members import module_tree
+from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.checkpoints import checkpointed
 from fastsparana.sbp.context import Engine
+from fastsparana.sbp.engine.replay import Snapshot
 from fastsparana.sbp.plots import draw_kept_by_ratio
-from fastsparana.sbp.replay import Snapshot
 from fastsparana.sbp.sites import Settings, find_sites
 
 # %% ../../nbs/api/sbp/report.ipynb #94388784

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from fastsparana.sbp.blocks import block_kind
-from fastsparana.sbp.samplers import Sampler
-from fastsparana.sbp.tokens import BlockKind
+from fastsparana.sbp.engine.samplers import Sampler
+from fastsparana.sbp.engine.tokens import BlockKind
 
 Modules = str | nn.Module | Sequence[str | nn.Module] | None
 Ratios = float | Sequence[float] | Mapping[Any, float]

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastsparana.ranks import copy_from_first_replica_
+from fastsparana.core.ranks import copy_from_first_replica_
 from fastsparana.sparse.budgets import Sparsity, check_fraction, check_sparsity, layer_sparsities, warn_if_emptied
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, all_layers, find_layers, model_of
 from fastsparana.sparse.masks import mask_of

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from fastsparana.kernels import backends
+from fastsparana.kernels.sparse import backends
 from fastsparana.sparse.operators import (
     batched_gradients,
     batched_product,

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsparana.members import ensemble_of, module_tree
+from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.sparse.layers import SparseLayer
 from fastsparana.sparse.masks import mask_of, weight_name
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsparana.kernels import backends
+from fastsparana.kernels.sparse import backends
 from fastsparana.sparse.pattern import index_dtype
 
 # %% ../../nbs/api/sparse/operators.ipynb #b37f2c9f

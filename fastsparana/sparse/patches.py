@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsparana.members import unwrapped
+from fastsparana.core.members import unwrapped
 from fastsparana.sparse.layer_weights import model_of
 from fastsparana.sparse.storage import PATTERN_KEYS
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastsparana.optimizer_state import map_state, optimized_parameters, parameter_state, replace_parameter
+from fastsparana.core.optimizer_state import map_state, optimized_parameters, parameter_state, replace_parameter
 from fastsparana.sparse.layer_weights import LayerWeights, Transform, mover
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from fastsparana.sparse.masks import remove_mask, set_mask

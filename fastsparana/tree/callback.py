@@ -16,12 +16,12 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from torch import Tensor, nn
 
-from fastsparana.members import ensemble_of, module_tree
-from fastsparana.overrides import override_attribute
-from fastsparana.scopes import ScopedCallback
-from fastsparana.tree.batch import NodeLabels
+from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.members import ensemble_of, module_tree
+from fastsparana.core.overrides import override_attribute
+from fastsparana.tree.loading.batch import NodeLabels
 from fastsparana.tree.metrics import mean_of_members
-from fastsparana.tree.model import TreeModel
+from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 
 # %% ../../nbs/api/tree/callback.ipynb #e9e0d1ca

@@ -21,16 +21,16 @@ from fastcore.basics import patch
 from fastcore.foundation import L
 from torch import nn
 
-from fastsparana.members import module_tree
-from fastsparana.tree.batch import TreeBatch
+from fastsparana.core.members import module_tree
 from fastsparana.tree.callback import TreeCallback
-from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.loader import TreeDL, labelled_trees
+from fastsparana.tree.files.vectors import WordVectors
+from fastsparana.tree.loading.batch import TreeBatch
+from fastsparana.tree.loading.loader import TreeDL, labelled_trees
 from fastsparana.tree.metrics import mean_of_members
-from fastsparana.tree.model import TreeModel
+from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
-from fastsparana.tree.vectors import WordVectors
 
 _BATCH_EVENTS = {
     f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step", "pred", "loss")

@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from fastai.learner import Metric
 from torch import Tensor
 
-from fastsparana.tree.batch import NO_LABEL, NodeLabels
-from fastsparana.tree.classifier import fused_loss
+from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels
+from fastsparana.tree.network.classifier import fused_loss
 
 # %% ../../nbs/api/tree/metrics.ipynb #65a278bc
 class TreeLoss:

@@ -21,7 +21,7 @@ def _compilable(weights: Tensor, sums: Tensor, grad: Tensor) -> bool:
 
 def _step_all(weights: Tensor, sums: Tensor, grad: Tensor, kept: float, lr: float, eps: float) -> None:
     if _compilable(weights, sums, grad):
-        from fastsparana.kernels.tree_adagrad import update_all
+        from fastsparana.kernels.tree.adagrad import update_all
 
         update_all(weights.numpy().ravel(), sums.numpy().ravel(), grad.numpy().ravel(), kept, lr, eps)
     else:
@@ -30,7 +30,7 @@ def _step_all(weights: Tensor, sums: Tensor, grad: Tensor, kept: float, lr: floa
 
 def _step_rows(weights: Tensor, sums: Tensor, grad: Tensor, lr: float, eps: float) -> None:
     if _compilable(weights, sums, grad._values()):
-        from fastsparana.kernels.tree_adagrad import update_rows
+        from fastsparana.kernels.tree.adagrad import update_rows
 
         used = grad._indices()[0].contiguous().numpy()
         if update_rows(weights.numpy(), sums.numpy(), used, grad._values().numpy(), lr, eps):

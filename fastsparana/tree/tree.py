@@ -10,8 +10,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
-from fastsparana.tree.brackets import Spellings, format_brackets, parse_brackets, read_word, unwrapped_labels
 from fastsparana.tree.drawing import draw_tree, tree_svg
+from fastsparana.tree.files.brackets import Spellings, format_brackets, parse_brackets, read_word, unwrapped_labels
 from fastsparana.tree.structure import (
     MAX_NODES,
     TOO_LARGE,

@@ -10,7 +10,7 @@ from fastai.callback.all import EarlyStoppingCallback, SaveModelCallback
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-import fastsparana.distributed  # noqa: F401
+import fastsparana.distributed.context  # noqa: F401
 from fastsparana.ensemble.averaging import AvgGradientsCallback, AvgWeightsCallback
 from fastsparana.sparse.layers import SparseLinear
 from tests.ensemble.support import make_dls, mlp, normed_mlp, together

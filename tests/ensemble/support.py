@@ -8,7 +8,7 @@ from fastcore.basics import noop
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fastsparana.ensemble.batches import member_value
+from fastsparana.ensemble.engine.batches import member_value
 from fastsparana.ensemble.learner import ensemble_learner
 
 

@@ -7,7 +7,7 @@ from fastai.callback.all import GradientAccumulation
 from torch.utils import data as torch_data
 from torch.utils.data import TensorDataset
 
-from fastsparana.ensemble import loaders
+from fastsparana.ensemble.training import loaders
 from tests.ensemble.support import SeenBatches, alone, assert_same_weights, make_dls, normed_mlp, together
 
 

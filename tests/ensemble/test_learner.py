@@ -29,11 +29,11 @@ from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, Tabula
 from fastai.vision.all import ImageBlock, PILImageBW
 from torch import nn
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.ensemble.averaging import AvgGradientsCallback, AvgWeightsCallback
 from fastsparana.ensemble.callback import EnsembleCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.snapshots import FGECallback
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
 from tests.ensemble.support import alone, assert_same_weights, make_dls, mlp, normed_mlp, quiet, together
 
 pytestmark = pytest.mark.filterwarnings("ignore:load_learner")

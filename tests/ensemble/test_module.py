@@ -12,12 +12,12 @@ from fastai.vision.all import ConvLayer, ResBlock, TensorImage, create_head
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from fastsparana.core.members import one_by_one, running_member
+from fastsparana.core.overrides import override_forward
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.data import DPEMSynthDataset
-from fastsparana.ensemble.loss import dpemloss
 from fastsparana.ensemble.module import DataParallelEnsembleModule
-from fastsparana.members import one_by_one, running_member
-from fastsparana.overrides import override_forward
+from fastsparana.ensemble.training.loss import dpemloss
 from tests.ensemble.support import MODELS, Recurrent, Tied, assert_same_weights, floats, mlp, quiet
 
 

@@ -19,8 +19,8 @@ from fastai.optimizer import SGD, Adam, Lamb, Larc, Optimizer, OptimWrapper
 from fastai.text.models import AWD_LSTM, awd_lstm_clas_config, get_text_classifier
 from torch import nn
 
-from fastsparana.ensemble.loss import DPEMLoss
 from fastsparana.ensemble.module import DataParallelEnsembleModule
+from fastsparana.ensemble.training.loss import DPEMLoss
 from tests.ensemble.support import (
     MODELS,
     alone,

@@ -8,9 +8,9 @@ import torch
 from fastai.basics import Callback, CancelFitException, Datasets, accuracy, load_learner, params, set_seed
 from fastai.callback.all import BnFreeze, GradientAccumulation, SaveModelCallback
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.snapshots import FGECallback
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
 from tests.ensemble.support import MODELS, alone, assert_same_weights, make_dls, mlp, normed_mlp, together
 from tests.ensemble.test_averaging import assert_statistics_fit
 

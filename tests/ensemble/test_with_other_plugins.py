@@ -7,16 +7,16 @@ import torch
 from fastai.basics import SGD, Learner, set_seed
 from torch import nn
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.demo.listops import listops_dls
 from fastsparana.dropout import DropConnectCallback, DropoutCallback
 from fastsparana.ensemble.averaging import AvgGradientsCallback, AvgWeightsCallback
 from fastsparana.ensemble.learner import ensemble_learner
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.snapshots import FGECallback
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback
 from fastsparana.sparse.layers import SparseLinear
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback
 from fastsparana.tree.learner import tree_learner_args, tree_model
 from fastsparana.tree.metrics import root_accuracy
 from tests.ensemble.support import assert_same_weights, assert_trains_as_alone, make_dls, mlp, quiet, together

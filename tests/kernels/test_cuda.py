@@ -9,14 +9,14 @@ import os
 import pytest
 import torch
 
-from fastsparana.kernels import backends
+from fastsparana.kernels.sparse import backends
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, assert_near, conv_case, linear_case, skewed
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 if not INTERPRETED and not torch.cuda.is_available():
     pytest.skip("no GPU: test_triton.py runs these under the interpreter", allow_module_level=True)
-cuda = pytest.importorskip("fastsparana.kernels.cuda")
+cuda = pytest.importorskip("fastsparana.kernels.sparse.cuda")
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 CASES = pytest.mark.parametrize(

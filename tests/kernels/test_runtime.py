@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import fastsparana
-from fastsparana.kernels import cpu, threads
+from fastsparana.kernels.sparse import cpu, threads
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, assert_near
 
@@ -107,8 +107,8 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
             return int(open("/proc/self/status").read().split(field)[1].split()[0])
 
         before = kilobytes("VmRSS:")
-        import fastsparana.kernels.cpu
-        fastsparana.kernels.cpu.threads_for = lambda work: 64  # scratch memory as on a large machine
+        import fastsparana.kernels.sparse.cpu
+        fastsparana.kernels.sparse.cpu.threads_for = lambda work: 64  # scratch memory as on a large machine
         layer, x = SparseLinear(200_000, 200_000, 1 - 1e-4), torch.randn(64, 200_000)
         optimizer, losses = torch.optim.Adam(layer.parameters(), lr=0.01), []
         for _ in range(2):

@@ -45,7 +45,7 @@ def compiled(request, monkeypatch):
     """The kernels that the backend launches, compiled for sm_80 or sm_90. Meta tensors drive it."""
     from triton.backends.compiler import GPUTarget
 
-    from fastsparana.kernels import cuda_kernels
+    from fastsparana.kernels.sparse import cuda_kernels
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{request.param}",
@@ -72,7 +72,7 @@ def inner_loop(kernel):
 
 
 def test_the_linear_kernels_compile_to_wide_loads_and_a_loop_that_stays_in_registers(compiled):
-    from fastsparana.kernels import cuda
+    from fastsparana.kernels.sparse import cuda
 
     x, matrix = torch.empty(256, 4096, device="meta"), meta_matrix(4096, 1_677_722)
     cuda.linear(x, *matrix, x[0])
@@ -85,7 +85,7 @@ def test_the_linear_kernels_compile_to_wide_loads_and_a_loop_that_stays_in_regis
 
 
 def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
-    from fastsparana.kernels import cuda
+    from fastsparana.kernels.sparse import cuda
 
     x, window = torch.empty(256, 256, 224, 224, dtype=torch.bfloat16, device="meta"), (3, 3, 2, 2, 1, 1, 1, 1)
     y = cuda.conv2d(x, *meta_matrix(1024, 100_000), None, window)
@@ -94,7 +94,7 @@ def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
 
 
 def test_small_batches_and_deterministic_mode_compile(compiled):
-    from fastsparana.kernels import cuda
+    from fastsparana.kernels.sparse import cuda
 
     matrix, few, many = meta_matrix(10, 50), torch.empty(1, 10, device="meta"), torch.empty(200, 10, device="meta")
     cuda.linear_backward(few, few, *matrix, (True, False, False))

@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_leaves, tree_map
 
+from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.scopes import ScopedCallback
 
 
 def scale_gradient(y, factor):

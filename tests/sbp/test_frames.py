@@ -10,9 +10,9 @@ from torch import nn
 from torchvision.models import resnet18
 from torchvision.ops import StochasticDepth
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.layouts import Layout
+from fastsparana.sbp.engine.layouts import Layout
 from tests.sbp.models import (
     Apply,
     Checkpointed,

@@ -25,7 +25,7 @@ from fastai.vision.all import (
 )
 from torch import nn
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.callback import SBPCallback, sbp_splitter
 from fastsparana.sbp.checkpoints import checkpointed
 from fastsparana.sbp.context import stochastic_backprop

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.draws import Draw
-from fastsparana.sbp.samplers import Sampler, kept_count
+from fastsparana.sbp.engine.draws import Draw
+from fastsparana.sbp.engine.samplers import Sampler, kept_count
 from tests.sbp.models import (
     Video,
     clips,

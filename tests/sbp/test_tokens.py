@@ -13,11 +13,11 @@ from torchvision.models import vit_b_16
 from torchvision.models.swin_transformer import SwinTransformer
 from torchvision.models.video import swin3d_t
 
-from fastsparana.memory import peak_memory
-from fastsparana.overrides import override_attribute
+from fastsparana.core.memory import peak_memory
+from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.blocks import block_kind
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.tokens import register_block
+from fastsparana.sbp.engine.tokens import register_block
 from tests.sbp.models import (
     MODELS,
     Checkpointed,

@@ -4,16 +4,16 @@ import copy
 
 import pytest
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.dropout import BackdropCallback, DropConnectCallback, DropoutCallback
 from fastsparana.ensemble.learner import ensemble_learner
 from fastsparana.ensemble.module import DataParallelEnsembleModule
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.context import stochastic_backprop
 from fastsparana.sparse.convert import sparsify, to_dense
 from fastsparana.sparse.layers import SparseLayer
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
 from tests.sbp.models import KINDS, learner, shaken, squared_error
 from tests.sbp.oracles import OracleCallback, assert_matches_oracle, assert_same, oracle, step, trained
 

@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import nn
 
+from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.members import member_slices, module_tree
 from fastsparana.demo.listops import RecursiveModel
-from fastsparana.members import member_slices, module_tree
-from fastsparana.scopes import ScopedCallback
 from fastsparana.sparse.layers import SparseLayer
 from tests.suite import techniques
 from tests.suite.techniques import DECAY, KEPT_FRAMES, RATE

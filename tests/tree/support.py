@@ -5,9 +5,9 @@ import random
 import torch
 from torch import nn
 
-from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.data import TreeDataLoaders
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import TreeDataLoaders
+from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 from fastsparana.tree.tree import Tree
 
 WORDS = [f"w{i}" for i in range(30)]

@@ -12,14 +12,14 @@ from fastai.learner import Learner, load_learner
 from fastai.metrics import accuracy
 from torch import nn
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.dropout import BackdropCallback, DropConnectCallback, DropoutCallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.learner import ensemble_learner
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.sparse.layers import SparseLinear
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
 from fastsparana.tree.learner import tree_learner_args, tree_model
 from fastsparana.tree.metrics import node_accuracy, root_accuracy
 from fastsparana.tree.optimizer import Adagrad

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from fastsparana.tree.formats import read_conllu, read_parent_trees, read_trees, write_trees
+from fastsparana.tree.files.formats import read_conllu, read_parent_trees, read_trees, write_trees
 from fastsparana.tree.tree import Tree
 from tests.tree.support import random_trees
 

@@ -17,9 +17,9 @@ from fastai.learner import Learner, load_learner
 from fastai.metrics import accuracy
 from fasttransform import Transform
 
-from fastsparana.tree.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
-from fastsparana.tree.formats import read_trees, write_trees
+from fastsparana.tree.files.formats import read_trees, write_trees
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
 from fastsparana.tree.metrics import TreeLoss, node_accuracy, root_accuracy
 from fastsparana.tree.tree import Tree
 from tests.tree.support import GatedCell, quiet, random_trees, recursive_logits, small_dls, small_learner

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastsparana.memory import peak_memory
-from fastsparana.tree.batch import EncodedTrees, NodeLabels, TreeBatch, WordVocab
-from fastsparana.tree.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.fused import run_fused
+from fastsparana.core.memory import peak_memory
+from fastsparana.tree.loading.batch import EncodedTrees, NodeLabels, TreeBatch, WordVocab
 from fastsparana.tree.metrics import TreeLoss
-from fastsparana.tree.model import TreeModel, _dropout
+from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network.fused import run_fused
+from fastsparana.tree.network.model import TreeModel, _dropout
 from fastsparana.tree.tree import Tree
 from tests.tree.support import WORDS, GatedCell, random_trees, recursive_logits
 

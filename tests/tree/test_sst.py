@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 from fastai.callback.tracker import SaveModelCallback
 
-from fastsparana.tree import sst
-from fastsparana.tree.data import TreeDataLoaders
+from fastsparana.tree.files import sst
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.metrics import root_accuracy
 from tests.tree.support import quiet, random_trees
 

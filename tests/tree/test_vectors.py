@@ -3,9 +3,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from fastsparana.tree.batch import WordVocab
-from fastsparana.tree.data import TreeBlock
-from fastsparana.tree.vectors import WordVectors, read_word_vectors
+from fastsparana.tree.files.vectors import WordVectors, read_word_vectors
+from fastsparana.tree.loading.batch import WordVocab
+from fastsparana.tree.loading.data import TreeBlock
 from tests.tree.support import small_dls, small_learner
 
 WORDS = [". . .", "the", "3", "at name@domain.com", "route 66", "a\u00a0b", "語", "\u00a0", "\x85"]

@@ -11,8 +11,8 @@ from fastai.optimizer import SGD, Adam, Lamb, Larc, OptimWrapper, QHAdam, RAdam,
 from torch import nn
 
 from fastsparana.ensemble.callback import EnsembleCallback
-from fastsparana.ensemble.loss import DPEMLoss
 from fastsparana.ensemble.module import DataParallelEnsembleModule
+from fastsparana.ensemble.training.loss import DPEMLoss
 from fastsparana.sparse.layers import SparseLayer
 
 OPTIMIZERS = {

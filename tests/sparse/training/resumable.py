@@ -2,11 +2,11 @@
 
 import torch
 
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
-from fastsparana.sparse.subsets import TrainSubsetCallback
 from tests.sparse.training.cases import convnet, ensemble, learner, mlp, state
 
 

@@ -10,12 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastsparana.sparse.analysis import layer_table
-from fastsparana.sparse.convert import sparsify, to_sparse
-from fastsparana.sparse.layers import SparseLinear
-from fastsparana.sparse.neurons import remove_dead_neurons
-from fastsparana.sparse.penalty import L1Callback
-from fastsparana.sparse.plots import (
+from fastsparana.pruning.analysis.plots import (
     plot_inputs,
     plot_pattern,
     plot_scores,
@@ -23,8 +18,13 @@ from fastsparana.sparse.plots import (
     plot_weights,
     sparsity_curve,
 )
-from fastsparana.sparse.pruning import prune
-from fastsparana.sparse.separation import SeparationCallback, class_separation
+from fastsparana.pruning.analysis.separation import SeparationCallback, class_separation
+from fastsparana.pruning.analysis.statistics import layer_table
+from fastsparana.pruning.neurons import remove_dead_neurons
+from fastsparana.pruning.penalty import L1Callback
+from fastsparana.pruning.prune import prune
+from fastsparana.sparse.convert import sparsify, to_sparse
+from fastsparana.sparse.layers import SparseLinear
 from tests.sparse.training.cases import (
     assert_same_state,
     convnet,

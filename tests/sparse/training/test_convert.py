@@ -10,10 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import SwinTransformer, VisionTransformer
 
+from fastsparana.pruning.prune import prune
 from fastsparana.sparse.budgets import erk_sparsities
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.sparse.layers import SparseConv2d, SparseLayer, SparseLinear
-from fastsparana.sparse.pruning import prune
 from tests.sparse.training.cases import (
     OPTIMIZERS,
     assert_same_state,

@@ -11,13 +11,13 @@ from fastai.learner import load_learner
 from torch import nn
 from torch.testing import assert_close
 
+from fastsparana.pruning.analysis.separation import SeparationCallback
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.penalty import L1Callback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify
 from fastsparana.sparse.patches import WeightPatch
-from fastsparana.sparse.penalty import L1Callback
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
-from fastsparana.sparse.separation import SeparationCallback
-from fastsparana.sparse.subsets import TrainSubsetCallback
 from tests.sparse.training import resumable
 from tests.sparse.training.cases import assert_same_state, data, learner, mlp, nonzeros, state
 

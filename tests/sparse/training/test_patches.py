@@ -6,13 +6,13 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from fastsparana.pruning.merging import merge_models
+from fastsparana.pruning.prune import prune
+from fastsparana.pruning.rewiring import RigLCallback
+from fastsparana.pruning.scores import weight_scores
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
-from fastsparana.sparse.merging import merge_models
 from fastsparana.sparse.patches import WeightPatch
-from fastsparana.sparse.pruning import prune
-from fastsparana.sparse.rewiring import RigLCallback
-from fastsparana.sparse.scores import weight_scores
-from fastsparana.sparse.subsets import TrainSubsetCallback
 from tests.sparse.training.cases import assert_same_state, convnet, data, learner, mlp, state, weights
 
 

@@ -14,10 +14,10 @@ from fastai.torch_core import params
 from torch import nn
 from torch.testing import assert_close
 
-from fastsparana.sparse.analysis import SparsityMetric, model_sparsity
+from fastsparana.pruning.analysis.statistics import SparsityMetric, model_sparsity
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.prune import hold_zeros, prune
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.pruning import hold_zeros, prune
 from tests.sparse.training.cases import (
     OPTIMIZERS,
     assert_same_state,

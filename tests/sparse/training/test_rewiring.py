@@ -12,11 +12,11 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import SwinTransformer
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.sparse.convert import sparsify, to_dense
 from fastsparana.sparse.layers import SparseLayer, SparseLinear
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
 from tests.sparse.training.cases import OPTIMIZERS, convnet, data, learner, mlp, pattern, weights
 
 

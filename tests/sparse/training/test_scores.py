@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
-from fastsparana.memory import peak_memory
+from fastsparana.core.memory import peak_memory
+from fastsparana.pruning.scores import weight_scores
 from fastsparana.sparse.convert import sparsify, to_dense
-from fastsparana.sparse.scores import weight_scores
 from tests.sparse.training.cases import assert_same_state, convnet, data, learner, mlp, pattern, state
 
 REDUCTIONS = {"mean_contribution": lambda each: each.mean(0).abs(), "abs_contribution": lambda each: each.abs().mean(0)}

@@ -6,11 +6,11 @@ from fastai.callback.training import GradientClip
 from torch import nn
 from torch.testing import assert_close
 
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.prune import prune
+from fastsparana.pruning.rewiring import RigLCallback
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify, to_sparse
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.pruning import prune
-from fastsparana.sparse.rewiring import RigLCallback
-from fastsparana.sparse.subsets import TrainSubsetCallback
 from tests.sparse.training.cases import OPTIMIZERS, assert_same_state, convnet, data, learner, mlp, state, weights
 
 

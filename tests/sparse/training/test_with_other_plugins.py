@@ -9,24 +9,24 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models import SwinTransformer, VisionTransformer
 
+from fastsparana.averaging.trajectory import EMACallback, SWACallback
+from fastsparana.core.members import module_tree
 from fastsparana.dropout import DropConnectCallback, DropoutCallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
-from fastsparana.ensemble.batches import stack_members
-from fastsparana.ensemble.trajectory import EMACallback, SWACallback
-from fastsparana.members import module_tree
+from fastsparana.ensemble.engine.batches import stack_members
+from fastsparana.pruning import rewiring
+from fastsparana.pruning.analysis.separation import class_separation
+from fastsparana.pruning.analysis.statistics import layer_table, model_sparsity
+from fastsparana.pruning.callback import PruneCallback
+from fastsparana.pruning.penalty import L1Callback
+from fastsparana.pruning.prune import prune
+from fastsparana.pruning.rewiring import RigLCallback, SETCallback
+from fastsparana.pruning.scores import weight_scores
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sbp.callback import SBPCallback
-from fastsparana.sparse import rewiring
-from fastsparana.sparse.analysis import layer_table, model_sparsity
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
-from fastsparana.sparse.penalty import L1Callback
-from fastsparana.sparse.prune_callback import PruneCallback
-from fastsparana.sparse.pruning import prune
-from fastsparana.sparse.rewiring import RigLCallback, SETCallback
-from fastsparana.sparse.scores import weight_scores
-from fastsparana.sparse.separation import class_separation
-from fastsparana.sparse.subsets import TrainSubsetCallback
-from fastsparana.tree.data import TreeDataLoaders
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.tree import Tree
 from tests.sparse.training.cases import convnet, data, ensemble, learner, mlp, nonzeros, pattern, weights
 
