@@ -9,4 +9,5 @@ source "$(dirname "$0")/install.sh" "[dev]"
 export OMP_NUM_THREADS=1 MKL_NUM_THREADS=1
 workers=$(python -c 'import os; print(min(os.cpu_count() or 1, 4))')
 pytest --quiet --numprocesses "$workers" --dist loadfile "$@"
+pytest --quiet --numprocesses "$workers" tests/devices --device standin
 nbdev-test --n-workers "$workers"

@@ -9,6 +9,14 @@ import torch
 matplotlib.use("Agg")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["standin", "cuda"], help="run tests/devices on this device")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path == Path(__file__).parent / "devices" and not config.getoption("device")) or None
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
     """Every test starts seeded, in a folder of its own, and leaves no figure open."""
