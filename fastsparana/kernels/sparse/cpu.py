@@ -12,7 +12,7 @@ from torch import Tensor
 
 from . import cpu_products as products
 from . import cpu_tiles as tiles
-from .planes import Geometry, Layout, geometry_of, output_size
+from .planes import Geometry, PlaneLayout, geometry_of, output_size
 from .threads import run, scratch, threads_for
 from fastsparana.kernels.vectors import LANES
 
@@ -179,7 +179,9 @@ def _planes_plan(geometry: Geometry, count: int, channels: int, n_rows: int, par
     return _PlanesPlan(chunk, width, pitch, lines * pitch + shifts, lines.int(), shifts.int())
 
 
-def _move(images: Tensor, chunk: range, planes: int, pitch: int, layout: Layout, parts: int, to_planes: bool) -> None:
+def _move(
+    images: Tensor, chunk: range, planes: int, pitch: int, layout: PlaneLayout, parts: int, to_planes: bool
+) -> None:
     first = images.data_ptr() + 4 * chunk.start * (images.numel() // len(images))
     shape = (len(chunk), images.shape[1], pitch, *layout.vertical, *layout.horizontal)
     run(tiles.move_planes, parts, first, planes, to_planes, *shape)

@@ -159,7 +159,7 @@ def move_planes(
     height: int, rows: int, row_stride: int, top: int, row_phases: int,
     width: int, columns: int, column_stride: int, left: int, column_phases: int,
 ) -> int:  # fmt: skip
-    """Copy between `count` images and their planes. The last ten arguments are the two axes of a `Layout`."""
+    """Copy between `count` images and their planes. The last ten arguments are the two axes of a `PlaneLayout`."""
     phases = row_phases * column_phases
     for phase in range(phases):
         row, y, n_rows = _pixels(phase // column_phases, height, rows, row_stride, top)

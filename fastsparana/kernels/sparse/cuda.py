@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import cuda_kernels as kernels
-from .planes import Geometry, Layout, geometry_of, output_size
+from .planes import Geometry, PlaneLayout, geometry_of, output_size
 
 _TILE = 64
 _BLOCK = 1024
@@ -74,7 +74,7 @@ def _multiply(
 
 
 def _locate(
-    col: Tensor, lines: Tensor, shifts: Tensor | None, channels: int, window: tuple[int, ...], layout: Layout
+    col: Tensor, lines: Tensor, shifts: Tensor | None, channels: int, window: tuple[int, ...], layout: PlaneLayout
 ) -> None:
     down, across = layout
     axes = (window[0], window[2], window[6], down.phases, window[1], window[3], window[7], across.phases, across.extent)
@@ -139,7 +139,7 @@ def linear_backward(
     return [dx, dv, grad.sum(0, dtype=torch.float32) if needs[2] else None]
 
 
-def _planes(images: Tensor, layout: Layout, pitch: int, margin: int = 0) -> Tensor:
+def _planes(images: Tensor, layout: PlaneLayout, pitch: int, margin: int = 0) -> Tensor:
     """The planes of `images` end to end, after `margin` zeros."""
     planes = images.new_zeros(margin + images.shape[1] * layout.phases * pitch)
     layout.fill(planes[margin:].view(-1, pitch), images)

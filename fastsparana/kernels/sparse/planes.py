@@ -32,7 +32,7 @@ class Axis(NamedTuple):
     phases: int = 1
 
 
-class Layout(NamedTuple):
+class PlaneLayout(NamedTuple):
     """Where the pixels of a batch of images go."""
 
     vertical: Axis
@@ -82,8 +82,8 @@ def _padding_after(axis: Axis) -> int:
 class Geometry(NamedTuple):
     """A convolution in terms of planes."""
 
-    inputs: Layout
-    outputs: Layout
+    inputs: PlaneLayout
+    outputs: PlaneLayout
     tap_phases: tuple[int, ...]  # for each tap, which of its channel's planes it reads
     tap_shifts: tuple[int, ...]  # and how far along
 
@@ -110,7 +110,7 @@ def geometry_of(size: tuple[int, int], window: tuple[int, ...]) -> Geometry:
     """The planes for images of `size`."""
     if window[:6] == (1, 1, 1, 1, 0, 0):
         # Pointwise: an image is one run of pixels, with no padding and no shifts.
-        flat = Layout(Axis(1, 1), Axis(math.prod(size), math.prod(size)))
+        flat = PlaneLayout(Axis(1, 1), Axis(math.prod(size), math.prod(size)))
         return Geometry(flat, flat, (0,), (0,))
     inputs, outputs, taps = [], [], []
     for i, produced in enumerate(output_size(size, window)):
@@ -122,4 +122,4 @@ def geometry_of(size: tuple[int, int], window: tuple[int, ...]) -> Geometry:
         outputs.append(Axis(produced, extent))
     phases = tuple(down * inputs[1].phases + across for _, down in taps[0] for _, across in taps[1])
     shifts = tuple(down * inputs[1].extent + across for down, _ in taps[0] for across, _ in taps[1])
-    return Geometry(Layout(*inputs), Layout(*outputs), phases, shifts)
+    return Geometry(PlaneLayout(*inputs), PlaneLayout(*outputs), phases, shifts)
