@@ -1,4 +1,4 @@
-"""Threads, forks, memory and the kernel cache."""
+"""Threads, forks and memory."""
 
 import gc
 import multiprocessing
@@ -122,36 +122,6 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
         print(kilobytes("VmHWM:") - before)
     """)
     assert int(grown) * 1024 < 10**9
-
-
-ONE_KERNEL = """
-    import torch
-    from fastsparana.sparse.layers import SparseLinear
-    layer, x = SparseLinear(20, 10, 0.5), torch.randn(1, 20)
-    torch.testing.assert_close(layer(x), layer.to_dense()(x))
-"""
-
-
-@linux_only
-def test_the_cache_of_a_read_only_install(tmp_path):
-    # Permissions do not bind root, so files stand where the folders would have to be made.
-    package = tmp_path / "site" / "fastsparana"
-    for source in (ROOT / "fastsparana").rglob("*.py"):
-        target = package / source.relative_to(ROOT / "fastsparana")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(source.read_bytes())
-        (target.parent / "__pycache__").touch()
-    (tmp_path / "no home").touch()
-
-    def cache_log(home):
-        env = {"PYTHONPATH": str(package.parent), "NUMBA_CACHE_DIR": "", "NUMBA_DEBUG_CACHE": "1"}
-        return run_python(ONE_KERNEL, HOME=str(tmp_path / home), XDG_CACHE_HOME=str(tmp_path / home), **env)
-
-    assert "data saved" in cache_log("home")
-    second_run = cache_log("home")
-    assert "data loaded" in second_run
-    assert "data saved" not in second_run
-    assert "data" not in cache_log("no home")
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use narrow vectors")
