@@ -5,16 +5,19 @@
 # %% auto #0
 __all__ = ['peak_memory']
 
-# %% ../../nbs/api/core/memory.ipynb #30d0bc7d
+# %% ../../nbs/api/core/memory.ipynb #96d8bd03
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-# %% ../../nbs/api/core/memory.ipynb #ad50a44c
+from fastsparana.core import torch_internals
+
+# %% ../../nbs/api/core/memory.ipynb #da07f960
 @contextmanager
 def _native_stderr_muted() -> Iterator[None]:
     with open(os.devnull, "w") as null, os.fdopen(os.dup(2), "w") as original:
@@ -25,55 +28,80 @@ def _native_stderr_muted() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
-def _allocations(events: list[Any]) -> Iterator[Any]:
-    while events:
-        event = events.pop()
-        events += event.children
-        if event.name == "[memory]" and event.extra_fields.device.type == "cpu":
-            yield event
+class _Ledger:
+    "The blocks that were allocated on a device since a measurement began."
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.held, self.peak = device, 0, 0
+        self.live: dict[int, int] = {}
+
+    def enter(self, block: Any) -> None:
+        if block.device != self.device:
+            return
+        # The size reported for the release of an older block may be that of another which once had its address.
+        self.held -= self.live.pop(block.ptr, 0)
+        if block.alloc_size > 0:
+            self.live[block.ptr] = block.alloc_size
+            self.held += block.alloc_size
+        self.peak = max(self.peak, self.held)
 
 
-def _cpu_peak(function: Callable[[], object]) -> int:
-    if torch.autograd._profiler_enabled():
-        raise RuntimeError("peak_memory uses torch's profiler on the CPU, so it cannot run inside a profile or itself.")
-    profile, older = torch.autograd.profiler.profile(profile_memory=True), torch.empty(1, device="cpu")
-    # The profiler logs its start, its end, and the first release of a block that is older than itself.
-    with _native_stderr_muted():
-        profile.__enter__()
-        del older
-    try:
-        function()
-    finally:
+class _Recorder(threading.local):
+    "Feeds the ledgers of nested measurements from one profile at a time, since torch's profiler does not nest."
+
+    def __init__(self) -> None:
+        self.ledgers: list[_Ledger] = []
+        self.profile: Any = None
+
+    def switch_to(self, ledgers: list[_Ledger]) -> None:
+        if self.ledgers:
+            self._stop()
+        self.ledgers = ledgers
+        if ledgers:
+            self.profile, older = torch.autograd.profiler.profile(profile_memory=True), torch.empty(1, device="cpu")
+            # The profiler logs its start, its end, and the first release of a block that is older than itself.
+            with _native_stderr_muted():
+                self.profile.__enter__()
+                del older
+
+    def _stop(self) -> None:
+        profile, self.profile = self.profile, None
         with _native_stderr_muted():
             profile.__exit__(None, None, None)
-    results: Any = profile.kineto_results
-    live: dict[int, int] = {}
-    held = peak = 0
-    for event in sorted(_allocations(results.experimental_event_tree()), key=lambda event: event.start_time_ns):
-        block = event.extra_fields
-        # The size reported for the release of an older block may be that of another which once had its address.
-        held -= live.pop(block.ptr, 0)
-        if block.alloc_size > 0:
-            live[block.ptr] = block.alloc_size
-            held += block.alloc_size
-        peak = max(peak, held)
-    return peak
+        events = profile.kineto_results.experimental_event_tree()
+        for event in events:
+            events += event.children
+        for event in sorted((e for e in events if e.name == "[memory]"), key=lambda event: event.start_time_ns):
+            for ledger in self.ledgers:
+                ledger.enter(event.extra_fields)
+
+    def peak(self, function: Callable[[], object], device: torch.device) -> int:
+        outer, ledger = self.ledgers, _Ledger(device)
+        if not outer and torch_internals.profiler_enabled():
+            raise RuntimeError("peak_memory uses torch's profiler, so it cannot run inside a profile.")
+        self.switch_to([*outer, ledger])
+        try:
+            function()
+        finally:
+            self.switch_to(outer)
+        return ledger.peak
 
 
-def _cuda_peak(function: Callable[[], object], device: torch.device) -> int:
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    function()
-    return torch.cuda.max_memory_allocated(device) - before
+_recorder = _Recorder()
 
-# %% ../../nbs/api/core/memory.ipynb #9da2a2a2
+
+def reports_memory(device: torch.device) -> bool:
+    "Whether the allocator of `device` tells torch's profiler what it does, as those of the CPU and CUDA do."
+    return device.type in ("cpu", "cuda") or _recorder.peak(lambda: torch.empty(1, device=device), device) > 0
+
+# %% ../../nbs/api/core/memory.ipynb #48cba82a
 def peak_memory(
     function: Callable[[], object],  # Called once, with no arguments
-    device: torch.device | str = "cpu",  # The CPU or a CUDA device
+    device: torch.device | str = "cpu",  # The CPU or an accelerator
 ) -> int:
-    "The peak bytes that torch allocates on `device` while `function` runs, above what it held before."
-    device = torch.device(device)
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"peak_memory measures on the CPU or on CUDA, not on {device.type}.")
-    gc.collect()  # garbage released meanwhile would hide a part of CUDA's peak, and make the CPU's profiler log
-    return _cuda_peak(function, device) if device.type == "cuda" else _cpu_peak(function)
+    "The most bytes that torch allocates on `device` while `function` runs and holds at once."
+    device = torch.empty(0, device=device).device  # starts the device, and gives its index
+    if not reports_memory(device):
+        raise ValueError(f"peak_memory measures where the allocator reports to torch's profiler, not on {device.type}.")
+    gc.collect()  # garbage released meanwhile would make the profiler log
+    return _recorder.peak(function, device)

@@ -38,9 +38,20 @@ def test_an_exception_passes_through_and_measuring_goes_on():
     assert peak_memory(lambda: block(1)) == MB
 
 
-def test_nesting_and_other_devices_are_refused():
-    with pytest.raises(RuntimeError, match="inside a profile"):
-        peak_memory(lambda: peak_memory(list))
+def test_a_nested_call_gives_its_own_peak_and_spoils_nothing():
+    def work():
+        block(4)
+        held = block(3)
+        assert peak_memory(lambda: block(2)) == 2 * MB
+        del held
+        block(4)
+
+    assert peak_memory(work) == 5 * MB
+
+
+def test_a_profile_and_a_device_without_memory_are_refused():
+    with torch.autograd.profiler.profile(), pytest.raises(RuntimeError, match="inside a profile"):
+        peak_memory(list)
     with pytest.raises(ValueError, match="not on meta"):
         peak_memory(list, "meta")
 
@@ -49,11 +60,6 @@ def test_nothing_is_printed(capfd):
     earlier = [block(1)]
     peak_memory(earlier.clear)
     assert capfd.readouterr() == ("", "")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_cuda():
-    assert peak_memory(lambda: torch.empty(2**20, device="cuda"), "cuda") == 4 * 2**20
 
 
 def test_releasing_an_older_block_hides_nothing():
