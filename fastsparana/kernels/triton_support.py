@@ -12,7 +12,7 @@ _REMEMBERED_LAUNCHES = 4096
 _compiled: dict[tuple[Any, ...], Any] = {}
 
 
-def _empty_kernel(unused: Any) -> None:
+def _empty_kernel(unused: int) -> None:
     pass
 
 
