@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SparseLayer', 'SparseLinear', 'SparseConv2d']
 
-# %% ../../nbs/api/sparse/layers.ipynb #b1d4dd35
+# %% ../../nbs/api/sparse/layers.ipynb #ce82fbd7
 import math
 import operator
 import warnings
@@ -16,13 +16,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastsparana.core.edits import Edit, rebind
+from fastsparana.core.weights import SparseWeights, register_weights
 from fastsparana.sparse.functional import sparse_conv2d, sparse_linear
-from fastsparana.sparse.pattern import check_pattern, index_dtype, pattern_from_positions, random_positions
+from fastsparana.sparse.masks import remove_mask
+from fastsparana.sparse.pattern import (
+    check_pattern,
+    flat_positions,
+    index_dtype,
+    pattern_from_positions,
+    random_positions,
+)
 from fastsparana.sparse.storage import FORMAT, PATTERN_KEYS, check_checkpoint, resize_parameter
 from fastsparana.sparse.weight import densify, fan_in, lazy_weight
 
-# %% ../../nbs/api/sparse/layers.ipynb #698a2f0b
-class SparseLayer(nn.Module):
+# %% ../../nbs/api/sparse/layers.ipynb #2b140cb0
+class SparseLayer(SparseWeights):
     "What `SparseLinear` and `SparseConv2d` share: a weight stored as a CSR matrix with a row for each output."
 
     crow_indices: Tensor
@@ -77,6 +86,15 @@ class SparseLayer(nn.Module):
         if self.values.ndim > 1:
             return torch.stack([densify(v, crow, col, self.dense_shape) for v, crow, col in zip(*parts, strict=True)])
         return lazy_weight(*parts, self.dense_shape)
+
+    def positions(self) -> Tensor:
+        return flat_positions(self.crow_indices, self.col_indices, self.matrix_shape[1])
+
+    def store(self, positions: Tensor, values: Tensor) -> None:
+        with Edit(self):
+            remove_mask(self)
+            rebind(self.values, values.detach())
+            self.crow_indices, self.col_indices = pattern_from_positions(positions, self.matrix_shape)
 
     @classmethod
     def from_dense(
@@ -255,7 +273,7 @@ def _pair(name: str, value: int | tuple[int, ...], least: int) -> tuple[int, int
         raise ValueError(f"{name} must be one or two integers of at least {least}, not {value}.")
     return numbers[0], numbers[-1]
 
-# %% ../../nbs/api/sparse/layers.ipynb #cd759f33
+# %% ../../nbs/api/sparse/layers.ipynb #5b835632
 class SparseConv2d(SparseLayer):
     "`nn.Conv2d` with only some of its weights."
 
@@ -353,6 +371,9 @@ class SparseConv2d(SparseLayer):
     def extra_repr(self) -> str:
         window = f"kernel_size={self.kernel_size}, stride={self.stride}, padding={self.padding}"
         return f"{self.in_channels}, {self.out_channels}, {window}, dilation={self.dilation}, {super().extra_repr()}"
+
+
+register_weights(SparseConv2d, "values", "convolution")
 
 
 def _conv_arguments(module: nn.Module) -> dict[str, Any]:

@@ -12,24 +12,24 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-# %% ../../nbs/api/sparse/pattern.ipynb #8291414d
+# %% ../../nbs/api/sparse/pattern.ipynb #edd2a6bb
 def index_dtype(n_columns: int, nnz: int) -> torch.dtype:
     "int32 if it can hold both the columns and the row offsets, or else int64."
     return torch.int32 if max(n_columns, nnz) < 2**31 else torch.int64
 
 
 def flat_positions(crow: Tensor, col: Tensor, n_columns: int) -> Tensor:
-    "The sorted int64 `row * n_columns + column` of each entry."
-    entries = torch.arange(col.shape[-1], dtype=crow.dtype, device=col.device)
-    rows = torch.searchsorted(crow[1:].contiguous(), entries, right=True)
+    "The sorted int64 `row * n_columns + column` of each entry. Leading axes are an ensemble's members."
+    entries = torch.arange(col.shape[-1], dtype=crow.dtype, device=col.device).expand(*crow.shape[:-1], -1)
+    rows = torch.searchsorted(crow[..., 1:].contiguous(), entries.contiguous(), right=True)
     return rows * n_columns + col
 
 
 def pattern_from_positions(positions: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     "The `(crow, col)` of a matrix of `shape` with entries at the sorted, distinct, flat `positions`."
     n_rows, n_columns = shape
-    dtype = index_dtype(n_columns, len(positions))
-    row_starts = torch.arange(n_rows + 1, device=positions.device) * n_columns
+    dtype = index_dtype(n_columns, positions.shape[-1])
+    row_starts = (torch.arange(n_rows + 1, device=positions.device) * n_columns).repeat(*positions.shape[:-1], 1)
     return torch.searchsorted(positions.contiguous(), row_starts).to(dtype), (positions % max(n_columns, 1)).to(dtype)
 
 # %% ../../nbs/api/sparse/pattern.ipynb #ca6dda56
