@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/functional.ipynb #f226fbdb
+# %% ../../nbs/api/sparse/functional.ipynb #5db73ad7
 import math
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from fastsparana.core import torch_internals
 from fastsparana.kernels.sparse import backends
 from fastsparana.sparse.operators import (
     batched_gradients,
@@ -26,17 +27,18 @@ from fastsparana.sparse.operators import (
     save_product,
 )
 
-# %% ../../nbs/api/sparse/functional.ipynb #a3c81ca5
+# %% ../../nbs/api/sparse/functional.ipynb #a254f269
 def _needs_operator(*tensors: Tensor | None) -> bool:
     "Whether something is watching torch's operations, or a tensor has no memory for a kernel to read."
-    if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
+    if torch_internals.dispatch_stack_length() or torch_internals.tracing_state():
         return True
     for each in tensors:
         if each is None:
             continue
-        if each.is_meta or not torch._C._has_storage(each):
+        if each.is_meta or not torch_internals.has_storage(each):
             return True
-        if type(each) not in (Tensor, nn.Parameter) and torch._C._dispatch_keys(each).has(torch._C.DispatchKey.Python):
+        is_subclass = type(each) not in (Tensor, nn.Parameter)
+        if is_subclass and torch_internals.dispatch_keys(each).has(torch_internals.DispatchKey.Python):
             return True
     return False
 
@@ -44,7 +46,7 @@ def _needs_operator(*tensors: Tensor | None) -> bool:
 def _product(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: Any) -> Tensor:
     if torch.compiler.is_compiling():
         return product_operator(x, values, crow, col, bias, window)
-    if torch._C._are_functorch_transforms_active():
+    if torch_internals.functorch_transforms_active():
         return _TransformedProduct.apply(x, values, crow, col, bias, window)
     if _needs_operator(x, values, col, bias):
         return product_operator(x, values, crow, col, bias, window)
@@ -52,11 +54,11 @@ def _product(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor 
 
 
 def _gradients(*operands: Any) -> Any:
-    if torch._C._are_functorch_transforms_active():
+    if torch_internals.functorch_transforms_active():
         return _Gradients.apply(*operands)
     if _needs_operator(*operands[:3]):
         return gradients_operator(*operands)
-    if torch.is_grad_enabled() or torch.autograd.forward_ad._current_level >= 0:
+    if torch.is_grad_enabled() or torch_internals.forward_ad_level(torch.autograd.forward_ad) >= 0:
         return _Gradients.apply(*operands)
     return backends.gradients(*operands)
 

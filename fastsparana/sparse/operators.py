@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/operators.ipynb #41f55df4
+# %% ../../nbs/api/sparse/operators.ipynb #d2f3d46a
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastsparana.kernels.sparse import backends
+from fastsparana.kernels.sparse.column_orders import made_from
 from fastsparana.sparse.pattern import index_dtype
 
 # %% ../../nbs/api/sparse/operators.ipynb #b37f2c9f
@@ -45,7 +46,7 @@ def _gradient_shapes(
     results = (x.new_empty(x.shape), values.new_empty(values.shape), values.new_empty(crow.shape[0] - 1))
     return tuple(each if needed else x.new_empty(0) for each, needed in zip(results, needs, strict=True))
 
-# %% ../../nbs/api/sparse/operators.ipynb #d7abff84
+# %% ../../nbs/api/sparse/operators.ipynb #036f9997
 def _members_at(tensor: Tensor, dim: int | None, size: int, axis: int = 0) -> Tensor:
     "`tensor` with its axis of members at `axis`, which is added if the members share it."
     return tensor.expand(size, *tensor.shape).movedim(0, axis) if dim is None else tensor.movedim(dim, axis)
@@ -61,7 +62,8 @@ def _joined_matrix(matrix: Sequence[Tensor], dims: Sequence[int | None], size: i
     dtype = torch.promote_types(col.dtype, index_dtype(size * step, values.numel()))
     members = torch.arange(size, dtype=dtype, device=col.device)[:, None]
     row_ends = (crow[:, 1:] + members * values.shape[1]).flatten()
-    return values.flatten(), torch.cat([crow[0, :1], row_ends]), (col + members * step if step else col).flatten()
+    columns = made_from((col + members * step if step else col).flatten(), matrix[2])
+    return values.flatten(), torch.cat([crow[0, :1], row_ends]), columns
 
 
 def _columns_of_one(joined: Tensor, size: int, window: Sequence[int]) -> int:

@@ -26,7 +26,7 @@ def tiny_caches(monkeypatch):
 def test_odd_shapes_and_skewed_rows(case):
     for seed in range(120):
         layer, x = case(seed)
-        assert backends.backend_name(x, layer.values) == "cpu"
+        assert backends.backend_name(x, layer.values, layer.crow_indices, ()) == "cpu"
         assert_matches_oracle(layer, x)
 
 
@@ -49,7 +49,7 @@ def test_python_threads_where_there_is_no_openmp(case, monkeypatch):
 @CASES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_plain_backend(case, dtype, monkeypatch):
-    monkeypatch.setattr(backends, "backend_name", lambda x, values: "plain")
+    monkeypatch.setattr(backends, "backend_name", lambda *_: "plain")
     monkeypatch.setattr(plain, "_SLICE", 50_000)
     for seed in range(25):
         layer, x = case(seed)

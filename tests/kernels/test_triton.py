@@ -30,22 +30,12 @@ def test_kernels_match_the_oracle_under_the_interpreter():
     assert " passed" in done.stdout
 
 
-class Compiler:
-    """Stands in for a kernel. A launch goes through Triton's own handling of arguments, and stops after compiling."""
-
-    def __init__(self, kernel, results):
-        self.kernel, self.results = kernel, results
-
-    def __getitem__(self, grid):
-        return lambda *args, **options: self.results.append(self.kernel.warmup(*args, grid=grid, **options))
-
-
 @pytest.fixture(params=[80, 90])
 def compiled(request, monkeypatch):
     """The kernels that the backend launches, compiled for sm_80 or sm_90. Meta tensors drive it."""
     from triton.backends.compiler import GPUTarget
 
-    from fastsparana.kernels.sparse import cuda_kernels
+    from fastsparana.kernels.sparse import cuda, expanded
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{request.param}",
@@ -54,8 +44,13 @@ def compiled(request, monkeypatch):
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     results = []
-    for name in ("multiply", "locate", "regroup"):
-        monkeypatch.setattr(cuda_kernels, name, Compiler(getattr(cuda_kernels, name), results))
+
+    def compile_only(kernel, grid, *arguments, warps=4, stages=3):
+        results.append(kernel.warmup(*arguments, grid=grid, num_warps=warps, num_stages=stages))
+
+    for backend in (cuda, expanded):
+        monkeypatch.setattr(backend, "launch", compile_only)
+    monkeypatch.setattr(expanded, "triton_works", lambda device: True)
     yield results
     assert all(kernel.asm["cubin"] and f".target sm_{request.param}" in kernel.asm["ptx"] for kernel in results)
 
@@ -77,8 +72,9 @@ def test_the_linear_kernels_compile_to_wide_loads_and_a_loop_that_stays_in_regis
     x, matrix = torch.empty(256, 4096, device="meta"), meta_matrix(4096, 1_677_722)
     cuda.linear(x, *matrix, x[0])
     cuda.linear_backward(x, x, *matrix, (True, True, True))
-    assert [kernel.name for kernel in compiled] == ["multiply"] * 2 + ["locate", "regroup"] + ["multiply"] * 2
-    for kernel in compiled[:2] + compiled[4:]:
+    products = [kernel for kernel in compiled if kernel.name == "multiply"]
+    assert len(products) == 4
+    for kernel in products:
         assert len(re.findall(r"ld\.global\.v4\.b32", kernel.asm["ptx"])) >= 8
         assert "tt.load" in inner_loop(kernel)
         assert "convert_layout" not in inner_loop(kernel)
@@ -90,17 +86,13 @@ def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
     x, window = torch.empty(256, 256, 224, 224, dtype=torch.bfloat16, device="meta"), (3, 3, 2, 2, 1, 1, 1, 1)
     y = cuda.conv2d(x, *meta_matrix(1024, 100_000), None, window)
     cuda.conv2d_backward(y.to(x.dtype), x, *meta_matrix(1024, 100_000), window, (True, True, False))
-    assert len(compiled) == 7
+    assert len(compiled) == 8
 
 
-def test_small_batches_and_deterministic_mode_compile(compiled):
-    from fastsparana.kernels.sparse import cuda
+def test_few_rows_and_the_expanding_kernels_compile(compiled):
+    from fastsparana.kernels.sparse import cuda, expanded
 
-    matrix, few, many = meta_matrix(10, 50), torch.empty(1, 10, device="meta"), torch.empty(200, 10, device="meta")
-    cuda.linear_backward(few, few, *matrix, (True, False, False))
-    torch.use_deterministic_algorithms(True)
-    try:
-        cuda.linear_backward(many, many, *matrix, (False, True, False))
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert [kernel.name for kernel in compiled] == ["locate", "regroup", "multiply"] * 2
+    matrix, x = meta_matrix(10, 50), torch.empty(3, 10, device="meta")
+    cuda.linear(x, *matrix, None)
+    expanded.linear_backward(x, x, *matrix, (True, True, False))
+    assert {kernel.name for kernel in compiled} >= {"multiply_few", "expand", "pick"}

@@ -5,16 +5,19 @@
 
 import functools
 import importlib
-import importlib.util
+import math
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from fastsparana.kernels.triton_support import triton_works
+
 from .planes import output_size
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INT32_LIMIT = 2**31 - 1
+_LARGEST_EXPANSION = 2**26  # entries: 256 MiB in float32
 
 
 @functools.cache
@@ -22,19 +25,26 @@ def _load(name: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{name}")
 
 
-@functools.cache
-def _has_triton(device: torch.device) -> bool:
-    return importlib.util.find_spec("triton") is not None and torch.cuda.get_device_capability(device)[0] >= 8
+def _dense_speed(x: Tensor, window: tuple[int, ...]) -> float:
+    """How many dense multiply-adds take as long as one by a gathered weight."""
+    if x.dtype is not torch.float32:
+        return 60
+    settings = torch.backends.cudnn.conv if window else torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    return 30 if settings.fp32_precision == "tf32" else 5
 
 
-def backend_name(x: Tensor, values: Tensor) -> str:
-    """Which of "cpu" (Numba), "cuda" (Triton) and "plain" (torch) multiplies these tensors."""
-    if x.dtype in _KERNEL_TYPES and x.numel() and values.numel():
-        if x.is_cpu and values.numel() < _INT32_LIMIT and x.shape[1] < _INT32_LIMIT:
-            return "cpu"
-        if x.is_cuda and _has_triton(x.device):
-            return "cuda"
-    return "plain"
+def backend_name(x: Tensor, values: Tensor, crow: Tensor, window: tuple[int, ...]) -> str:
+    """Which of "cpu" (Numba), "cuda" (Triton), "expanded" (a passing dense weight) and "plain" (torch) is to serve."""
+    nnz, has_kernels = values.shape[0], x.dtype in _KERNEL_TYPES
+    if not (x.numel() and nnz):
+        return "plain"
+    if x.is_cpu:
+        return "cpu" if has_kernels and max(nnz, x.shape[1]) < _INT32_LIMIT else "plain"
+    entries = (crow.shape[0] - 1) * x.shape[1] * math.prod(window[:2])
+    if not (has_kernels and triton_works(x.device)):
+        return "expanded" if entries <= min(_LARGEST_EXPANSION, 256 * nnz) else "plain"
+    is_dense_faster = entries <= nnz * _dense_speed(x, window) and (bool(window) or x.shape[0] > 8)
+    return "expanded" if is_dense_faster and entries <= _LARGEST_EXPANSION else "cuda"
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -49,12 +59,15 @@ def _int32(indices: Tensor) -> Tensor:
 
 
 def _prepare(
-    x: Tensor, values: Tensor, crow: Tensor, col: Tensor
+    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, window: tuple[int, ...]
 ) -> tuple[ModuleType, torch.dtype, tuple[Tensor, ...]]:
-    """The backend, the type in which it takes activations, and the matrix. Weights and sums have at least 32 bits."""
-    name, precise = backend_name(x, values), torch.float32 if x.dtype in _KERNEL_TYPES else x.dtype
+    """The backend, the type in which it takes activations, and the matrix. Sums have at least 32 bits."""
+    name = backend_name(x, values, crow, window)
     pattern = (_int32(crow), _int32(col)) if name == "cpu" else (crow.contiguous(), col.contiguous())
-    return _load(name), x.dtype if name == "cuda" else precise, (_as(values, precise), *pattern)
+    if name in ("cuda", "expanded"):
+        return _load(name), x.dtype, (_as(values, values.dtype), *pattern)
+    precise = torch.float32 if x.dtype in _KERNEL_TYPES else x.dtype
+    return _load(name), precise, (_as(values, precise), *pattern)
 
 
 def output_shape(x: Tensor, crow: Tensor, window: tuple[int, ...]) -> tuple[int, ...]:
@@ -90,7 +103,7 @@ def product(
 ) -> Tensor:
     """The output, contiguous and of the type of `x`."""
     check_operands(x, values, crow, col, bias, window)
-    backend, dtype, matrix = _prepare(x, values, crow, col)
+    backend, dtype, matrix = _prepare(x, values, crow, col, window)
     operands = (_as(x, dtype), *matrix, None if bias is None else _as(bias, matrix[0].dtype))
     return _as(backend.conv2d(*operands, window) if window else backend.linear(*operands), x.dtype)
 
@@ -102,7 +115,7 @@ def gradients(
     check_operands(x, values, crow, col, None, window)
     if grad.shape != output_shape(x, crow, window) or grad.device != x.device:
         raise ValueError(f"A gradient of shape {tuple(grad.shape)} on {grad.device} does not match the output.")
-    backend, dtype, matrix = _prepare(x, values, crow, col)
+    backend, dtype, matrix = _prepare(x, values, crow, col, window)
     operands = (_as(grad, dtype), _as(x, dtype), *matrix)
     results = backend.conv2d_backward(*operands, window, needs) if window else backend.linear_backward(*operands, needs)
     dtypes = (x.dtype, values.dtype, values.dtype)

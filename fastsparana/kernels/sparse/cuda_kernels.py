@@ -1,4 +1,4 @@
-"""The Triton kernels of the sparse products."""
+"""The Triton kernels that multiply by the stored weights alone."""
 
 # A program takes `LINES` lines of the matrix and a tile of `2 * HALF` consecutive samples, so each gathered line is one
 # coalesced read. Its lines step through their sorted indices together, and so find most of what they gather in the
@@ -18,7 +18,7 @@
 import triton
 import triton.language as tl
 
-_UNROLL = tl.constexpr(4)
+_IN_PLACE, _NOWHERE = tl.constexpr(-1), tl.constexpr(-2)
 
 
 @triton.jit
@@ -82,17 +82,17 @@ def multiply(
     source: tl.tensor, limit: tl.tensor, scale: tl.tensor,
     samples: tl.tensor, line_stride: tl.tensor, sample_stride: tl.tensor,
     out: tl.tensor, bias: tl.tensor, x: tl.tensor, dots: tl.tensor,
-    LINES: tl.constexpr, HALF: tl.constexpr, LOOP: tl.constexpr, TAIL: tl.constexpr, STEPS: tl.constexpr,
+    LINES: tl.constexpr, HALF: tl.constexpr, UNROLL: tl.constexpr, TAIL: tl.constexpr, STEPS: tl.constexpr,
 ) -> None:  # fmt: skip
     """`out[line] = bias[line] + sum(weights[k] * source[indices[k]])`, and `dots[k] += x[line] · source[indices[k]]`.
 
     On the matrix itself this is the output. On the regrouped matrix, with the output's gradient as the source, it is
     the gradients of the input and of the weights. Any of `out`, `bias` and `dots` may be None.
-    With `LOOP`, a program may have to take several tiles.
+    Each column of the grid takes its own tiles, and sums into its own row of `dots`.
     """
     line, begin, length, written = _pieces(starts, n_lines, nnz, cap, LINES, TAIL, STEPS)
     longest, lane = tl.max(length), tl.arange(0, HALF)[None, :]
-    rounds = tl.cdiv(tl.cdiv(samples, 2 * HALF) - tl.program_id(1), tl.num_programs(1)) if LOOP else 1
+    rounds = tl.cdiv(tl.cdiv(samples, 2 * HALF) - tl.program_id(1), tl.num_programs(1))
     for turn in range(rounds):
         first = (tl.program_id(1).to(tl.int64) + turn * tl.num_programs(1)) * (2 * HALF)
         sample = first + lane
@@ -108,32 +108,74 @@ def multiply(
         for base in range(0, longest, HALF):
             # The dot products of HALF steps collect in one tile, to be added to memory in one coalesced operation.
             collected = tl.zeros((LINES, HALF), tl.float32)
-            for step in range(base, tl.minimum(base + HALF, longest), _UNROLL):
+            for step in range(base, tl.minimum(base + HALF, longest), UNROLL):
                 # The gathers are issued together, so that their latencies overlap.
                 named = ()
                 gathered = ()
-                for i in tl.static_range(_UNROLL):
+                for i in tl.static_range(UNROLL):
                     named += (tl.load(indices + begin + step + i, mask=step + i < length, other=-1),)
-                for i in tl.static_range(_UNROLL):
+                for i in tl.static_range(UNROLL):
                     gathered += (_gather(source + first, named[i], limit, scale, HALF),)
-                for i in tl.static_range(_UNROLL):
+                for i in tl.static_range(UNROLL):
                     low, high = gathered[i]
                     if out is not None:
                         weight = tl.load(weights + begin + step + i, mask=step + i < length, other=0.0)
-                        low_sums += weight * low
-                        high_sums += weight * high
+                        low_sums += weight.to(tl.float32) * low
+                        high_sums += weight.to(tl.float32) * high
                     if dots is not None:
                         dot = tl.sum(x_low * low + x_high * high, axis=1, keep_dims=True)
                         collected = tl.where(lane == step - base + i, dot, collected)
             if dots is not None:
-                tl.atomic_add(dots + begin + base + lane, collected, mask=base + lane < length, sem="relaxed")
+                at, live = dots + tl.program_id(1).to(tl.int64) * nnz + begin + base + lane, base + lane < length
+                tl.store(at, collected + tl.load(at, mask=live & (turn > 0), other=0.0), mask=live)
         if bias is not None and not TAIL:
-            shift = tl.load(bias + line)
+            shift = tl.load(bias + line).to(tl.float32)
             low_sums += shift
             high_sums += shift
         if out is not None:
             _write(out + low_at, low_sums, low_mask, TAIL)
             _write(out + high_at, high_sums, high_mask, TAIL)
+        if dots is not None:
+            tl.debug_barrier()  # the next turn reads this one's dot products
+
+
+@triton.jit(do_not_specialize=["n_rows", "nnz", "samples"])
+def multiply_few(
+    crow: tl.tensor, col: tl.tensor, values: tl.tensor, n_rows: tl.tensor, nnz: tl.tensor,
+    x: tl.tensor, n_columns: tl.tensor, samples: tl.tensor, out: tl.tensor, bias: tl.tensor,
+    ROWS: tl.constexpr, BLOCK: tl.constexpr, SAMPLES: tl.constexpr,
+) -> None:  # fmt: skip
+    """`out = x @ W.T + bias` for at most `SAMPLES` samples. Lanes hold consecutive weights of a row."""
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    begin = tl.maximum(tl.load(crow + row, mask=row < n_rows, other=0), 0)
+    length = tl.minimum(tl.load(crow + row + 1, mask=row < n_rows, other=0), nnz) - begin
+    sums = (tl.zeros((ROWS, BLOCK), tl.float32),) * SAMPLES
+    for step in range(0, tl.max(length), BLOCK):
+        k = step + tl.arange(0, BLOCK)[None, :]
+        column = tl.load(col + begin + k, mask=k < length, other=-1)
+        weight = tl.load(values + begin + k, mask=k < length, other=0.0).to(tl.float32)
+        valid, pointers, added = (column >= 0) & (column < n_columns), x + column, ()
+        for i in tl.static_range(SAMPLES):
+            added += (sums[i] + weight * tl.load(pointers, mask=valid & (i < samples), other=0.0).to(tl.float32),)
+            pointers += n_columns
+        sums = added
+    for i in tl.static_range(SAMPLES):
+        total = tl.sum(sums[i], axis=1, keep_dims=True)
+        if bias is not None:
+            total += tl.load(bias + row, mask=row < n_rows).to(tl.float32)
+        tl.store(out + i * n_rows.to(tl.int64) + row, total, mask=(row < n_rows) & (i < samples))
+
+
+@triton.jit
+def transpose(
+    matrix: tl.tensor, out: tl.tensor, samples: tl.tensor, features: tl.tensor, pitch: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """`out[feature, sample] = matrix[sample, feature]`, with zeros from `samples` to `pitch`."""
+    block, across = tl.program_id(0).to(tl.int64), tl.cdiv(features, BLOCK)
+    sample = block // across * BLOCK + tl.arange(0, BLOCK)[:, None]
+    feature = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tile = tl.load(matrix + sample * features + feature, mask=(sample < samples) & (feature < features), other=0.0)
+    tl.store(out + feature * pitch + sample, tile, mask=(sample < pitch) & (feature < features))
 
 
 @triton.jit(do_not_specialize=["nnz", "n_columns"])
@@ -157,17 +199,52 @@ def locate(
 
 @triton.jit(do_not_specialize=["nnz", "n_rows"])
 def regroup(
-    order: tl.tensor, crow: tl.tensor, values: tl.tensor, shifts: tl.tensor, indices: tl.tensor, weights: tl.tensor,
-    dots: tl.tensor, nnz: tl.tensor, n_rows: tl.tensor, pitch: tl.tensor, margin: tl.tensor,
-    STEPS: tl.constexpr, BLOCK: tl.constexpr,
+    order: tl.tensor, starts: tl.tensor, crow: tl.tensor, lines: tl.tensor, values: tl.tensor, nnz: tl.tensor,
+    n_rows: tl.tensor, n_lines: tl.tensor, shifts: tl.tensor, pitch: tl.tensor, margin: tl.tensor,
+    indices: tl.tensor, weights: tl.tensor, strays: tl.tensor, STEPS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Put the weights in `order`, each with its row or, given `shifts`, with the offset that it reads. Zero `dots`."""
+    """Put the weights in `order`, each with its row or, given `shifts`, with the offset that it reads.
+
+    A weight that `order` and `starts` put in another line than `lines` does is zeroed, and `strays` gets its true line.
+    The others get `_IN_PLACE` there, or `_NOWHERE` if their line is out of range.
+    """
     slot = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    live = slot < nnz
-    k = tl.load(order + slot, mask=live, other=0)
-    index = _line_of(crow, k, n_rows, STEPS)
+    k = tl.load(order + slot, mask=slot < nnz, other=0)
+    line, index = tl.load(lines + k), _line_of(crow, k, n_rows, STEPS).to(tl.int64)
+    valid = (line >= 0) & (line < n_lines)
+    line = tl.where(valid, line, 0)
     if shifts is not None:
         index = index * pitch + margin - tl.load(shifts + k)
-    tl.store(indices + slot, index, mask=live)
-    tl.store(weights + slot, tl.load(values + k), mask=live)
-    tl.store(dots + slot, 0.0, mask=live)
+    in_place = valid & (tl.load(starts + line) <= slot) & (slot < tl.load(starts + line + 1))
+    tl.store(indices + slot, index, mask=slot < nnz)
+    tl.store(weights + slot, tl.where(in_place, tl.load(values + k).to(tl.float32), 0.0), mask=slot < nnz)
+    tl.store(strays + slot, tl.where(in_place, _IN_PLACE, tl.where(valid, line, _NOWHERE)), mask=slot < nnz)
+
+
+@triton.jit(do_not_specialize=["nnz", "n_parts", "scale", "samples", "line_stride", "sample_stride"])
+def ungroup(
+    order: tl.tensor, strays: tl.tensor, indices: tl.tensor, values: tl.tensor, nnz: tl.tensor,
+    dots: tl.tensor, n_parts: tl.tensor, dv: tl.tensor, source: tl.tensor, scale: tl.tensor,
+    samples: tl.tensor, line_stride: tl.tensor, sample_stride: tl.tensor, x: tl.tensor, dx: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """`dv[order] = dots.sum(0)`, and both gradients of the strays, slowly. `dx`, or `dots` and `dv`, may be None."""
+    slot = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    k, line = tl.load(order + slot, mask=slot < nnz, other=0), tl.load(strays + slot, mask=slot < nnz, other=_NOWHERE)
+    total = tl.zeros((BLOCK,), tl.float32)
+    if dv is not None:
+        part = dots + slot
+        for _ in range(n_parts):
+            total += tl.load(part, mask=line == _IN_PLACE, other=0.0)
+            part += nnz
+    if tl.max(line) >= 0:
+        grads = source + tl.load(indices + slot, mask=line >= 0, other=0).to(tl.int64) * scale
+        weight, at = tl.load(values + k).to(tl.float32), line.to(tl.int64) * line_stride
+        for sample in range(samples):
+            grad = tl.load(grads + sample, mask=line >= 0, other=0.0).to(tl.float32)
+            total += grad * tl.load(x + at, mask=line >= 0, other=0.0).to(tl.float32)
+            if dx is not None:
+                tl.atomic_add(dx + at, weight * grad, mask=line >= 0, sem="relaxed")
+            at += sample_stride
+    if dv is not None:
+        tl.store(dv + k, total, mask=slot < nnz)

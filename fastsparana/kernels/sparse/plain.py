@@ -9,12 +9,13 @@ from torch import Tensor
 
 from .planes import output_size
 
-_SLICE = 2**20  # entries of the largest temporary
+# Entries of the largest temporary: few enough for a CPU's cache, and elsewhere many enough to repay a launch.
+_SLICE, _DEVICE_SLICE = 2**20, 2**25
 
 
 def _slices(crow: Tensor, col: Tensor, samples: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Consecutive ranges of weights, with their rows and columns."""
-    step = max(_SLICE // max(samples, 1), 1)
+    step = max((_SLICE if col.is_cpu else _DEVICE_SLICE) // max(samples, 1), 1)
     for first in range(0, len(col), step):
         entries = torch.arange(first, min(first + step, len(col)), device=col.device, dtype=crow.dtype)
         weights = slice(first, first + step)

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
+from fastsparana.core import torch_internals
 from fastsparana.kernels.jit import Longs, Native
 from fastsparana.kernels.vectors import at, atomic_add, call_with_array
 
@@ -47,8 +48,8 @@ def _worker() -> Callable[[int], int]:
 def _openmp_parallel() -> Callable[[int, int, int, int], None] | None:
     """The entry point of the OpenMP runtime that torch is linked with, if it has GCC's interface."""
     try:
-        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
-    except (OSError, AttributeError):
+        parallel = ctypes.CDLL(torch_internals.extension_file).GOMP_parallel
+    except (OSError, AttributeError, RuntimeError):
         return None
     parallel.argtypes, parallel.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
     return parallel
