@@ -1,19 +1,23 @@
 """Speed and memory of ensembles, as whole Learner steps on one thread.
 
-python benchmarks/ensemble.py {mlp,shuffle,models,memory} [--device cuda]
+python benchmarks/ensemble.py {tabular,mlp,shuffle,models,memory} [--device cuda]
+
+`tabular` reads the Adult table from FASTSPARANA_DATA. On a GPU, two separate Learners are timed and the time is scaled
+to n, since they run one after another.
 """
 
 import argparse
 import copy
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import fastai.callback.progress  # noqa: F401
+import pandas as pd
 import torch
 import torch.nn.functional as F
 from fastai.basics import SGD, Adam, CrossEntropyLossFlat, DataLoaders, Learner, MSELossFlat, TfmdDL, noop
-from fastai.tabular.model import TabularModel
-from harness import hardware, interleaved_medians, print_table
+from fastai.tabular.all import Categorify, Normalize, TabularModel, TabularPandas, get_emb_sz, tabular_learner
+from harness import data_file, hardware, interleaved_medians, print_table
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -148,17 +152,52 @@ def milliseconds(seconds, steps):
     return f"{1000 * seconds / steps:.2f}"
 
 
+def separate_learners(build, n, device):
+    """An epoch of separate Learners, and the factor from its time to that of `n`."""
+    count = n if device == "cpu" else min(n, 2)
+    return epoch_of(*(build() for _ in range(count))), n / count
+
+
+def adult():
+    table = pd.read_csv(data_file("tabular/adult.csv.gz")).query("split == 'train'").drop(columns="split")
+    numbers = list(table.select_dtypes("number"))
+    categories = [name for name in table if name not in (*numbers, "income")]
+    return TabularPandas(table.reset_index(drop=True), [Categorify, Normalize], categories, numbers, "income")
+
+
+def bench_tabular(args):
+    steps, table, rows = 25, adult(), []
+    modelfn = partial(TabularModel, get_emb_sz(table), len(table.cont_names), 2, [200, 100])
+    for n, bs in product(args.members or [32], (64, 256, 1024)):
+        part = table.new(table.items.iloc[: steps * bs].copy())
+        part.split = len(part)
+        dls = part.dataloaders(bs, device=args.device)
+        separate, factor = separate_learners(partial(tabular_learner, dls), n, args.device)
+        modes = {"shared": "Shared", "shuffle": "A shuffle for each"}
+        ensembles = {data: ensemble_learner(dls, modelfn, n, data, backend=args.backend) for data in modes}
+        contenders = {"separate": separate} | {data: epoch_of(learn) for data, learn in ensembles.items()}
+        seconds = interleaved_medians(contenders, args.rounds, device=args.device)
+        seconds["separate"] *= factor
+        for data, learn in ensembles.items():
+            times = [milliseconds(seconds[each], steps) for each in ("separate", data)]
+            backend = learn.model.backend.split(":")[0]
+            rows.append([n, bs, modes[data], backend, *times, f"{seconds['separate'] / seconds[data]:.1f}×"])
+    print_table(["Members", "Batch", "Batches", "Backend", "Separate Learners, ms", "Ensemble, ms", "Speed-up"], rows)
+
+
 def bench_mlp(args):
     steps, rows = 50, []
     dls, sequential = regression(steps, args.device), partial(mlp, 16, 32, 32, 1)
     for n in args.members or (32, 256):
+        separate, factor = separate_learners(lambda: Learner(dls, sequential(), MSELossFlat()), n, args.device)
         contenders = {
-            "separate": epoch_of(*(Learner(dls, sequential(), loss_func=MSELossFlat()) for _ in range(n))),
+            "separate": separate,
             "vmap": epoch_of(Learner(dls, PlainVmap([sequential() for _ in range(n)]), loss_func=vmap_loss)),
             "`nn.Sequential`": epoch_of(ensemble_learner(dls, sequential, n, loss_func=MSELossFlat())),
             "own class": epoch_of(ensemble_learner(dls, OwnMLP, n, loss_func=MSELossFlat())),
         }
         seconds = interleaved_medians(contenders, args.rounds, device=args.device)
+        seconds["separate"] *= factor
         for name in list(contenders)[2:]:
             times = [milliseconds(seconds[each], steps) for each in ("separate", "vmap", name)]
             rows.append([n, name, *times, *(f"{seconds[each] / seconds[name]:.2f}×" for each in ("separate", "vmap"))])
@@ -183,7 +222,7 @@ def bench_models(args):
     for name, (modelfn, inputs) in (LARGE if args.large else SMALL | LARGE).items():
         if args.only not in name:
             continue
-        n, steps = 32 if name in SMALL else 8, 10
+        n, steps = 32 if name in SMALL else 8, 10 if args.device == "cpu" else 5
         n = args.members[0] if args.members else n
         dls = loaders([*inputs(steps * BATCH), torch.randint(4, (steps * BATCH,))], args.device)
         learn = ensemble_learner(
@@ -211,19 +250,26 @@ def bench_memory(args):
 
 
 if __name__ == "__main__":
-    parts = {"mlp": bench_mlp, "shuffle": bench_shuffle, "models": bench_models, "memory": bench_memory}
+    parts = {
+        "tabular": bench_tabular,
+        "mlp": bench_mlp,
+        "shuffle": bench_shuffle,
+        "models": bench_models,
+        "memory": bench_memory,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="by default 7 on the CPU and 3 on a GPU")
     parser.add_argument("--members", type=int, nargs="+", help="ensemble sizes, in place of the part's own")
     parser.add_argument("--only", default="", help="in models, only those whose name contains this")
-    parser.add_argument("--backend", default="auto", help="in models, the ensemble's backend")
+    parser.add_argument("--backend", default="auto", help="in tabular and models, the ensemble's backend")
     parser.add_argument("--sgd", action="store_true", help="in models, plain SGD in place of Adam")
     parser.add_argument("--large", action="store_true", help="in models, only the large ones")
     arguments = parser.parse_args()
     if not set(arguments.part) <= parts.keys():
         parser.error(f"a part is one of {', '.join(parts)}")
+    arguments.rounds = arguments.rounds or (7 if arguments.device == "cpu" else 3)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     print(hardware(arguments.device), end="\n\n")

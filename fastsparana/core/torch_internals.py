@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# %% ../../nbs/api/core/torch_internals.ipynb #b5bab411
+# %% ../../nbs/api/core/torch_internals.ipynb #3345ce5b
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -38,7 +38,9 @@ _OBJECTS = {
         "remove_batch_dim": "torch:_C._functorch._remove_batch_dim",
         "current_functorch_interpreter": "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter",
         "vmap_increment_nesting": "torch._functorch.vmap:vmap_increment_nesting",
+        "is_batched": "torch:_C._functorch.is_batchedtensor",
         "fused_adamw_": "torch:_fused_adamw_",
+        **{name: f"torch:_{name}" for name in ("foreach_zero_", "foreach_mul_", "foreach_addcmul_")},
     },
     "stochastic backpropagation": {
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnsembleCallback']
 
-# %% ../../nbs/api/ensemble/callback.ipynb #84bfded7
+# %% ../../nbs/api/ensemble/callback.ipynb #eb8d4eef
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,7 @@ import torch
 from fastai.callback.core import TrainEvalCallback
 from fastai.callback.mixup import MixHandler
 from fastai.losses import BaseLoss
+from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
 from fastcore.basics import PrettyString
 from torch import Tensor, nn
@@ -41,7 +42,7 @@ from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
 from fastsparana.ensemble.training.adapters import adapted_callbacks, members_held
 from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, make_shares
 from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
-from fastsparana.ensemble.training.optimizer import Sweep, step_members
+from fastsparana.ensemble.training.optimizer import Sweep, step_members, zero_gradients
 from fastsparana.ensemble.training.predictions import mean_prediction
 from fastsparana.ensemble.training.records import MemberScores, RunningMean
 
@@ -83,7 +84,7 @@ def _summary(learn: Any) -> str:
 def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
     return splitter(module_tree(model))
 
-# %% ../../nbs/api/ensemble/callback.ipynb #7e75eaf4
+# %% ../../nbs/api/ensemble/callback.ipynb #4f5ad3f5
 class EnsembleCallback(AttachedCallback):
     "Adapts a `Learner` that is written for one model to the ensemble that it trains."
 
@@ -187,6 +188,8 @@ class EnsembleCallback(AttachedCallback):
         else:
             self._epochs, self._reported = [], set()
         self._skipping = []
+        scales = None if self._lrs is None or in_lr_find(learn) else (self._lrs / self._lrs.max()).tolist()
+        self._sweep = Sweep(scales, None if self._wds is None else self._wds.tolist())
         learn.model._runner.forget_failures()
         try:
             with adapted_callbacks(learn, self._skipping), quick_events(learn):
@@ -221,7 +224,9 @@ class EnsembleCallback(AttachedCallback):
         learn = self.learn
         if any(map(any, self._markers)):
             learn.xb, learn.yb = map(marked_again, (learn.xb, learn.yb), self._markers)
-        with override_attribute(learn.model._runner, "accumulate", True):
+        with override_attribute(learn.model._runner, "accumulate", True), ExitStack() as stack:
+            if type(learn.opt) is Optimizer:
+                stack.enter_context(override_attribute(learn.opt, "zero_grad", partial(zero_gradients, learn.opt)))
             yield
 
     def after_loss(self) -> None:
@@ -271,8 +276,7 @@ class EnsembleCallback(AttachedCallback):
                 self._skipping.clear()
             while "opt" in vars(opt):
                 opt = opt.opt
-            scales = None if self._lrs is None or in_lr_find(self.learn) else self._lrs / self._lrs.max()
-            step = partial(step_members, opt, opt.step, Sweep(scales, self._wds))
+            step = partial(step_members, opt, opt.step, self._sweep)
             stack.enter_context(override_attribute(opt, "step", step))
             yield
 

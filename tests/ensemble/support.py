@@ -78,10 +78,15 @@ MODELS = {
 }
 
 
-def make_dls(inputs=MODELS["mlp"][1], size=48, bs=8, shuffle=False):
+class Rows(TensorDataset):
+    def new_empty(self):
+        return Rows(*(each[:0] for each in self.tensors))
+
+
+def make_dls(inputs=MODELS["mlp"][1], size=48, bs=8, shuffle=False, exportable=False):
     def dataset(size):
         xs = inputs(size)
-        return TensorDataset(*xs, xs[-1].flatten(1)[:, :3].argmax(1))
+        return (Rows if exportable else TensorDataset)(*xs, xs[-1].flatten(1)[:, :3].argmax(1))
 
     train = TfmdDL(dataset(size), bs=bs, shuffle=shuffle, num_workers=0)
     return DataLoaders(train, TfmdDL(dataset(20), bs=bs, num_workers=0))

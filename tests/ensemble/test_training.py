@@ -166,7 +166,8 @@ def test_the_loss_reports_the_mean_and_backpropagates_the_sum(lossfn, target, ow
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_gradients_under_autocast(name):
+def test_gradients_under_autocast(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # Some processors lack its bfloat16 LSTM.
     modelfn, inputs = MODELS[name]
     model, xs, y = DataParallelEnsembleModule(2, modelfn), inputs(32), torch.randint(3, (32,))
     member = model.member_model(1)

@@ -5,17 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #fa963c91
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #12b49c31
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.core.members import StackedMembers
@@ -99,16 +98,13 @@ def run_perceptron(slots: Slots, x: Tensor, snapshot: Snapshot, n: int) -> Tenso
     _check_attributes(snapshot)
     return output.permute(2, 0, 1)
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #34b39122
-def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool, attends: bool) -> Any:
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #a699ab2f
+def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool) -> Any:
     "The members' outputs for `inputs`, a pair of arguments and keywords. Raises if the model cannot be batched."
 
     def forward(tensors: Sequence[Tensor], own_inputs: Any) -> Any:
-        with slots.holding(tensors), ExitStack() as stack:
-            if with_rules:
-                stack.enter_context(BatchingRules())
-            if attends and tensors[0].is_cpu:  # The fused attention kernels have no batching rule there.
-                stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        autocast = torch.is_autocast_enabled(slots.tensors[0].device.type)
+        with slots.holding(tensors), BatchingRules(autocast) if with_rules or autocast else nullcontext():
             output = slots.root(*own_inputs[0], **own_inputs[1])
             if slots.reassigned(tensors):
                 raise NotImplementedError("forward assigns a new tensor to a buffer")

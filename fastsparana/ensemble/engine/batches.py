@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/batches.ipynb #520b0508
+# %% ../../../nbs/api/ensemble/engine/batches.ipynb #111c7c56
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from fastcore.basics import fastuple
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _remove_batch_dim
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._functorch.vmap import vmap_increment_nesting
+
+from fastsparana.core import torch_internals
 
 # %% ../../../nbs/api/ensemble/engine/batches.ipynb #ecdb9357
 class MemberBatch(Tensor):
@@ -128,7 +127,7 @@ def marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
         raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
     return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
 
-# %% ../../../nbs/api/ensemble/engine/batches.ipynb #b8588f9e
+# %% ../../../nbs/api/ensemble/engine/batches.ipynb #0c9ba0bc
 @cache
 def _load_decompositions() -> None:
     torch.vmap(torch.neg)(torch.zeros(1))  # torch registers some batching rules on the first call
@@ -137,22 +136,21 @@ def _load_decompositions() -> None:
 def vmap_members(function: Callable[..., Any], stacked: Sequence[Tensor], batch: Any, n: int) -> Any:
     "`function(tensors, batch)` for all `n` members at once. `stacked` and the results have the member axis first."
     _load_decompositions()
-    with vmap_increment_nesting(n, "different") as level:
-        own = map_tensors(
-            lambda t: _add_batch_dim(members_first(t), 0, level) if type(t) is MemberBatch else plain(t), batch
-        )
-        output = function([_add_batch_dim(stack, 0, level) for stack in stacked], own)
+    hide, reveal = torch_internals.add_batch_dim, torch_internals.remove_batch_dim
+    with torch_internals.vmap_increment_nesting(n, "different") as level:
+        own = map_tensors(lambda t: hide(members_first(t), 0, level) if type(t) is MemberBatch else plain(t), batch)
+        output = function([hide(stack, 0, level) for stack in stacked], own)
         for leaf in leaves(output):
             if leaf is not None and not isinstance(leaf, Tensor):
                 raise NotImplementedError(f"a result is a {type(leaf).__name__}, not a tensor")
-        return map_tensors(lambda t: _remove_batch_dim(plain(t), level, n, 0), output)
+        return map_tensors(lambda t: reveal(plain(t), level, n, 0), output)
 
 
 def on_stacks(function: Callable[..., Any], *tensors: Tensor | None) -> Any:
     "Inside `vmap_members`, call `function` on the whole stacks. They and its results have the member axis first."
-    vmap: Any = retrieve_current_functorch_interpreter()
+    vmap = torch_internals.current_functorch_interpreter()
     level, n = vmap.level(), vmap.batch_size()
-    stacks = [None if t is None else _remove_batch_dim(t, level, n, 0) for t in tensors]
+    stacks = [None if t is None else torch_internals.remove_batch_dim(t, level, n, 0) for t in tensors]
     with vmap.lower():
         output = function(*stacks)
-    return map_tensors(lambda t: _add_batch_dim(t, 0, level), output)
+    return map_tensors(lambda t: torch_internals.add_batch_dim(t, 0, level), output)

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/plans.ipynb #935fcb26
+# %% ../../../nbs/api/ensemble/engine/plans.ipynb #32eb31a6
 import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -19,11 +18,8 @@ from torch.overrides import TorchFunctionMode
 from fastsparana.ensemble.engine.backends import LARGE_WEIGHT, call_member
 from fastsparana.ensemble.engine.batches import leaves
 from fastsparana.ensemble.engine.recurrent import RECURRENT
-from fastsparana.ensemble.engine.rules import RULES
+from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
 from fastsparana.ensemble.engine.slots import Rollback, Slots
-
-_CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
-_ATTENTION = {F.multi_head_attention_forward, F.scaled_dot_product_attention}
 
 # Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
 _MEAN_ACTIVATION_LIMIT = 24_000
@@ -32,14 +28,13 @@ _RECURRENT_STATE_LIMIT = 512
 _WEIGHT_LIMIT = 100_000
 _STACK_BYTES_LIMIT = 2**24  # a larger gradient comes from fresh pages in each step
 
-# %% ../../../nbs/api/ensemble/engine/plans.ipynb #a69c0654
+# %% ../../../nbs/api/ensemble/engine/plans.ipynb #5434bc64
 @dataclass
 class Plan:
     "How to run the members on one kind of input."
 
     loop_reason: str | None = None
     with_rules: bool = False  # whether the model calls something that `vmap` needs help with
-    attends: bool = False
     perceptron: bool = True  # until an attempt to run it as one fails
     recomputes: bool = False  # whether it uses activation checkpointing
     copy_inputs: bool = False  # whether each member needs its own copy of a shared input
@@ -65,15 +60,14 @@ class Tally(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.plan.attends |= func in _ATTENTION
-        self.plan.with_rules |= func in RULES or func in _ATTENTION
+        self.plan.with_rules |= func in RULES
         if func in RECURRENT:
             self.largest_state = max(self.largest_state, result[1][0].numel())
         self.plan.recomputes |= self._inside_checkpoint()
         output = next(leaves(result), None)
         if isinstance(output, Tensor) and output.is_floating_point():
             self.activations.append(output.numel())
-            if func in _CONVOLUTIONS:
+            if func in CONVOLUTIONS:
                 weight = args[1] if len(args) > 1 else kwargs["weight"]
                 self.convolutions.append(output.numel() * weight[0].numel())
         return result

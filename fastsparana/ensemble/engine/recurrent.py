@@ -49,7 +49,7 @@ def _run_direction(cell: Cell, backwards: bool, x: Tensor, *tensors: Tensor) -> 
         outputs.append(state[0])
     return torch.stack(outputs[::-1] if backwards else outputs, dim=1).mT, *(each.mT for each in state)
 
-# %% ../../../nbs/api/ensemble/engine/recurrent.ipynb #157a4842
+# %% ../../../nbs/api/ensemble/engine/recurrent.ipynb #c62dc2ed
 class _LSTM(torch.autograd.Function):
     "`x` is `(time, n, features, batch)`, and `weight` joins the recurrent weights, the input weights and the bias."
 
@@ -97,9 +97,10 @@ class _LSTM(torch.autograd.Function):
 def _run_lstm(backwards: bool, x: Tensor, *tensors: Tensor) -> State:
     input_weight, weight, input_bias, bias, hidden, memory = tensors
     joined = torch.cat([weight, input_weight, (input_bias + bias).unsqueeze(2)], dim=2)
-    doubled = joined * joined.new_tensor([1, 1, 2, 1]).repeat_interleave(weight.shape[2]).unsqueeze(1)
+    factors, size = joined.new_ones(joined.shape[1], 1), weight.shape[2]
+    factors[2 * size : 3 * size].fill_(2)
     x = x.permute(1, 0, 3, 2)
-    outputs, memory = _LSTM.apply(x.flip(0) if backwards else x, doubled, hidden.mT, memory.mT)
+    outputs, memory = _LSTM.apply(x.flip(0) if backwards else x, joined * factors, hidden.mT, memory.mT)
     return (outputs.flip(0) if backwards else outputs).permute(1, 0, 3, 2), outputs[-1].mT, memory.mT
 
 # %% ../../../nbs/api/ensemble/engine/recurrent.ipynb #0014ca22

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/rules.ipynb #b30a474e
+# %% ../../../nbs/api/ensemble/engine/rules.ipynb #46c1ef43
 from collections.abc import Callable
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -14,10 +16,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsparana.ensemble.engine.batches import on_stacks
+from fastsparana.core import torch_internals
+from fastsparana.ensemble.engine.batches import map_tensors, on_stacks
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 
-# %% ../../../nbs/api/ensemble/engine/rules.ipynb #739ed3b6
+# %% ../../../nbs/api/ensemble/engine/rules.ipynb #b2ff8e4b
 def _embedding(
     input: Tensor,
     weight: Tensor,
@@ -29,7 +32,9 @@ def _embedding(
 ) -> Tensor:
     if max_norm is not None or scale_grad_by_freq or sparse:
         raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse cannot be batched")
-    # torch's rule joins the members' tables, so an index out of range would read the next member's rows.
+    if not torch_internals.is_batched(input):
+        return F.embedding(input, weight, padding_idx)
+    # With indices for each member, torch's rule joins their tables, so one out of range would read the next member's.
     checked = torch.arange(len(weight), device=input.device).index_select(0, input.flatten()).view(input.shape)
     rows = F.embedding(checked, weight)
     if padding_idx is None:
@@ -57,16 +62,64 @@ def _batch_norm(
 
     return on_stacks(side_by_side, input, running_mean, running_var, weight, bias)
 
-# %% ../../../nbs/api/ensemble/engine/rules.ipynb #c4c39951
+# %% ../../../nbs/api/ensemble/engine/rules.ipynb #c80f3dbc
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+) -> Tensor:
+    "One call with the members' batches joined, for which torch picks a kernel as it does for one model."
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    ndim = max(query.ndim, key.ndim, value.ndim)
+    is_shared = attn_mask is not None and not torch_internals.is_batched(attn_mask) and attn_mask.ndim == 2
+
+    def joined(stack: Tensor) -> Tensor:
+        last = (1, 1, *stack.shape[1:])[-3:]
+        aligned = stack.view(len(stack), *[1] * (len(batch) + 4 - stack.ndim), *stack.shape[1:])
+        return aligned.expand(len(stack), *batch, *last).reshape(-1, *last)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        mask = attn_mask if mask is None else joined(mask)
+        output = F.scaled_dot_product_attention(joined(q), joined(k), joined(v), mask, *args, **kwargs)
+        return output.reshape(len(q), *(*batch, *output.shape[1:])[-ndim:])
+
+    return on_stacks(attend, query, key, value, None if is_shared else attn_mask)
+
+
+@cache
+def _multi_head_attention() -> Callable[..., Any]:
+    "torch's function, with `_attention` inside: a mode does not see the calls within a call that it has let pass."
+    original = F.multi_head_attention_forward
+    names = vars(F) | {"scaled_dot_product_attention": _attention}
+    return FunctionType(original.__code__, names, original.__name__, original.__defaults__)
+
+# %% ../../../nbs/api/ensemble/engine/rules.ipynb #3bdf4774
+def _autocast(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    "`vmap` takes `function` apart before autocast sees it, so that its bias would stay in float32."
+
+    def cast(tensor: Tensor) -> Tensor:
+        kind = tensor.device.type
+        is_cast = tensor.is_floating_point() and tensor.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+        return tensor.to(torch.get_autocast_dtype(kind)) if is_cast else tensor
+
+    return function(*map_tensors(cast, args), **map_tensors(cast, kwargs))
+
+
+CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **RECURRENT,
     F.embedding: _embedding,
     F.batch_norm: _batch_norm,
+    F.scaled_dot_product_attention: _attention,
+    F.multi_head_attention_forward: lambda *args, **kwargs: _multi_head_attention()(*args, **kwargs),
 }
+_AUTOCAST_RULES = RULES | {function: partial(_autocast, function) for function in (F.linear, *CONVOLUTIONS)}
 
 
 class BatchingRules(TorchFunctionMode):
-    "Sends the calls that are in `RULES` there."
+    "Sends the calls that have a rule there."
+
+    def __init__(self, autocast: bool = False) -> None:
+        super().__init__()
+        self.rules = _AUTOCAST_RULES if autocast else RULES
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return RULES.get(func, func)(*args, **(kwargs or {}))
+        return self.rules.get(func, func)(*args, **(kwargs or {}))

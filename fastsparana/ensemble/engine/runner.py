@@ -45,7 +45,7 @@ def _copy_for_each(n: int, tensor: Tensor) -> Tensor:
         return tensor.clone()
     return torch.stack([plain(tensor)] * n, dim=1).as_subclass(MemberBatch)
 
-# %% ../../../nbs/api/ensemble/engine/runner.ipynb #8bb2c624
+# %% ../../../nbs/api/ensemble/engine/runner.ipynb #76be6b55
 class Runner:
     "Runs the members of one ensemble."
 
@@ -111,7 +111,7 @@ class Runner:
             return run_perceptron(slots, x, undo.snapshot, n)
         self.last, plan.perceptron = _VMAP, False
         own = map_tensors(partial(_copy_for_each, n) if plan.copy_inputs else torch.clone, inputs)
-        return run_vmap(slots, own, undo.snapshot, plan.with_rules, plan.attends)
+        return run_vmap(slots, own, undo.snapshot, plan.with_rules)
 
     def _loop(self, model: StackedMembers, slots: Slots, inputs: Any, plan: Plan) -> Any:
         self.last = f"loop: {plan.loop_reason}"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #6ceb4380
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #e2245341
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core.devices import RandomState
 from fastsparana.ensemble.engine.stacking import Attributes, own_attributes, set_attribute
 
 # %% ../../../nbs/api/ensemble/engine/slots.ipynb #e7cabad3
@@ -104,16 +105,14 @@ class Snapshot:
                 set_attribute(module, name, self._values[key])
         return changes
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #c53fb6a4
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #8b6f0467
 class Rollback:
     "Undoes a forward pass: its changes to buffers and attributes, and the random numbers that it drew."
 
     def __init__(self, slots: Slots) -> None:
         self.snapshot = Snapshot(slots)
         self._buffers = [(slots.tensors[at], slots.tensors[at].clone()) for at in slots.buffers]
-        self._device = slots.tensors[0].device
-        self._random = torch.get_rng_state()
-        self._cuda_random = torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else None
+        self._random = RandomState(slots.tensors[0])
 
     @torch.no_grad()
     def __call__(self) -> None:
@@ -121,6 +120,4 @@ class Rollback:
         for buffer, before in self._buffers:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
-        torch.set_rng_state(self._random)
-        if self._cuda_random is not None:
-            torch.cuda.set_rng_state(self._cuda_random, self._device)
+        self._random.restore()

@@ -41,7 +41,7 @@ class _MeanWithGradientOfSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.expand(ctx.shape)
 
-# %% ../../../nbs/api/ensemble/training/loss.ipynb #a1ac60f8
+# %% ../../../nbs/api/ensemble/training/loss.ipynb #2c120d7f
 _ELEMENTWISE: dict[Any, Callable[..., Tensor]] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
@@ -62,6 +62,8 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     stack = members_first(prediction)
     target = members_first(target) if isinstance(target, MemberBatch) else plain(target).unsqueeze(0)
     n = len(stack)
+    if flat and target.dtype in (torch.int8, torch.int16, torch.int32) and not lossfn.floatify:
+        target = target.long()
     if kind is nn.CrossEntropyLoss:
         if (
             stack.ndim != 3

@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #dcefe613
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #005ccff8
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -18,26 +17,34 @@ from fastai import optimizer as rules
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastsparana.core import torch_internals
+from fastsparana.core.devices import upload
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.means import per_member
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #96e3191f
-@dataclass
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
 class Sweep:
-    "What differs between the members' optimizers."
+    "What differs between the members' optimizers: a factor on the learning rate, and the weight decay."
 
-    scales: Tensor | None = None  # of the learning rate
-    wds: Tensor | None = None
+    def __init__(self, scales: Sequence[float] | None = None, wds: Sequence[float] | None = None) -> None:
+        self.scales, self.wds = scales, wds
+        self._uploaded: dict[Any, tuple[tuple[float, ...], Tensor]] = {}
 
     def __bool__(self) -> bool:
         return self.scales is not None or self.wds is not None
 
-    def of(self, hypers: dict[str, Any], like: Tensor) -> dict[str, Tensor]:
-        "The rate and the weight decay of each member, shaped to broadcast with the stack `like`."
-        ones = like.new_ones(len(like))
-        lr = float(hypers["lr"]) * (ones if self.scales is None else self.scales.to(like))
-        wd = float(hypers.get("wd", 0)) * ones if self.wds is None else self.wds.to(like)
-        return {"lr": per_member(lr, like), "wd": per_member(wd, like)}
+    def vector(self, name: str, values: Sequence[float], like: Tensor) -> Tensor:
+        "`values` on the device of `like`, where they stay until those called `name` change."
+        key = name, like.device, torch.promote_types(like.dtype, torch.float32)
+        if key not in self._uploaded or self._uploaded[key][0] != tuple(values):
+            self._uploaded[key] = tuple(values), upload(torch.tensor(values, dtype=key[2]), like.device)
+        return self._uploaded[key][1]
+
+    def of(self, hypers: dict[str, Any], like: Tensor) -> tuple[Tensor, Tensor]:
+        "The rate and the weight decay of each member."
+        ones = like.new_ones(len(like), dtype=torch.promote_types(like.dtype, torch.float32))
+        lr = float(hypers["lr"]) * (ones if self.scales is None else self.vector("scales", self.scales, like))
+        return lr, float(hypers.get("wd", 0)) * ones if self.wds is None else self.vector("wds", self.wds, like)
 
 
 def _norms(stack: Tensor, order: float = 2) -> Tensor:
@@ -54,7 +61,7 @@ def clip_each_member(parameters: Iterable[Tensor], max_norm: float, norm_type: f
         for gradient in gradients:
             gradient.mul_(per_member(factors, gradient))
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #4f1735ba
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #9e13f181
 def _weight_decay(p: Tensor, lr: Tensor, wd: Tensor, do_wd: bool = True, **_: Any) -> None:
     if do_wd:
         p.data.mul_(1 - lr * wd)
@@ -117,47 +124,79 @@ def _with_gradients(opt: Any) -> Iterator[tuple[Any, dict[str, Any], dict[str, A
 
 def _step_batched(opt: Any, steps: list[tuple[Any, dict[str, Any]]], sweep: Sweep) -> None:
     for p, state, hypers in _with_gradients(opt):
-        own_hypers = hypers | sweep.of(hypers, p.data)
+        lr, wd = sweep.of(hypers, p)
+        own_hypers = hypers | {"lr": per_member(lr, p), "wd": per_member(wd, p)}
         for rule, keywords in steps:
             new = _BATCHED[rule](p, **(keywords | state | own_hypers))
             state.update(new or {})
         state.pop("local_lr", None)
 
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #2e8600ea
+SKIPPED = "skipped_by_members"  # in a stack's state: how many of its steps each member has not taken
+_MOMENTS = ("grad_avg", "sqr_avg")
 
-def _step_fused_adamw(opt: Any) -> None:
-    "fastai's Adam, in one pass over each stack where its own rules take ten."
+
+def _fused_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: int, decays: bool) -> None:
+    steps = [torch.full((), step, dtype=torch.float32, device=lists[0][0].device)] * len(lists[0])
+    lr, beta1, beta2, eps, wd = (float(hypers[name]) for name in ("lr", "mom", "sqr_mom", "eps", "wd"))
+    options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": wd if decays else 0.0}
+    torch_internals.fused_adamw_(*lists, [], steps, **options, amsgrad=False, maximize=False)
+
+
+def _members_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: Any, decays: bool, sweep: Sweep) -> None:
+    stacks, gradients, averages, squares = lists
+    mom, sqr_mom = float(hypers["mom"]), float(hypers["sqr_mom"])
+    torch_internals.foreach_lerp_(averages, gradients, 1 - mom)
+    torch_internals.foreach_mul_(squares, sqr_mom)
+    torch_internals.foreach_addcmul_(squares, gradients, gradients, 1 - sqr_mom)
+    lr, wd = sweep.of(hypers, stacks[0])
+    correction = (1 - sqr_mom**step) ** 0.5
+    vectors = 1 - lr * wd, -lr * (correction / (1 - mom**step)), torch.ones_like(lr) * (hypers["eps"] * correction)
+    shaped = {like.ndim: like for like in stacks}
+    factors = {ndim: [per_member(vector, like) for vector in vectors] for ndim, like in shaped.items()}
+    for stack, average, square in zip(stacks, averages, squares, strict=True):
+        decay, rate, eps = factors[stack.ndim]
+        divisor = square.sqrt().add_(eps)
+        (stack.mul_(decay) if decays else stack).addcmul_(torch.div(average, divisor, out=divisor), rate)
+
+
+@torch.no_grad()
+def _step_adamw(opt: Any, sweep: Sweep) -> None:
+    alike: dict[Any, tuple[dict[str, Any], list[list[Tensor]]]] = {}
     for p, state, hypers in _with_gradients(opt):
-        for moment in ("grad_avg", "sqr_avg"):
-            state[moment] = (state[moment].to(p.device) if moment in state else torch.zeros_like(p.data)).contiguous()
+        for moment in _MOMENTS:
+            state[moment] = state[moment].to(p.device) if moment in state else torch.zeros_like(p.data)
         state["step"] = state.get("step", 0) + 1
-        torch._fused_adamw_(
-            [p.data],
-            [p.grad.contiguous()],
-            [state["grad_avg"]],
-            [state["sqr_avg"]],
-            [],
-            [torch.scalar_tensor(state["step"], device=p.device)],
-            lr=float(hypers["lr"]),
-            beta1=float(hypers["mom"]),
-            beta2=float(hypers["sqr_mom"]),
-            weight_decay=float(hypers["wd"]) if state.get("do_wd", True) else 0.0,
-            eps=float(hypers["eps"]),
-            amsgrad=False,
-            maximize=False,
-        )
+        tensors = p.data, p.grad, state["grad_avg"], state["sqr_avg"]
+        fuses = (p.is_cpu or p.is_cuda) and p.dtype.itemsize >= 4 and all(map(Tensor.is_contiguous, tensors))
+        key = id(hypers), p.device, p.dtype, fuses, state["step"], state.get("do_wd", True), state.get(SKIPPED)
+        for column, tensor in zip(alike.setdefault(key, (hypers, [[], [], [], []]))[1], tensors, strict=True):
+            column.append(tensor)
+    for (*_, fuses, step, decays, skipped), (hypers, lists) in alike.items():
+        if skipped is not None:
+            step = (step - sweep.vector(SKIPPED, skipped, lists[0][0])).clamp(min=1)
+        if fuses and skipped is None and not sweep:
+            _fused_adamw(lists, hypers, step, decays)
+        else:
+            _members_adamw(lists, hypers, step, decays, sweep)
 
 
-def _can_fuse(opt: Any) -> bool:
+def _has_plain_state(opt: Any) -> bool:
     return all(
-        p.dtype in (torch.float32, torch.float64)
-        and p.is_contiguous()
-        and (p.is_cpu or p.is_cuda)
+        p.is_floating_point()
         and isinstance(state.get("step", 0), int)
-        and all(state[moment].shape == p.shape for moment in ("grad_avg", "sqr_avg") if moment in state)
+        and all(state[moment].shape == p.shape for moment in _MOMENTS if moment in state)
         for p, state, _ in _with_gradients(opt)
     )
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #81b09331
+
+def zero_gradients(opt: Any) -> None:
+    "fastai's `Optimizer.zero_grad`, in one operator."
+    gradients = [p.grad for group in opt.param_lists for p in group if p.grad is not None]
+    if gradients:
+        torch_internals.foreach_zero_([each.detach_() if each.requires_grad else each for each in gradients])
+
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #573c98d1
 _OTHER_STATE = "state_of_members"
 _ELEMENTWISE_TORCH = {
     *(torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.Adamax, torch.optim.NAdam, torch.optim.RAdam),
@@ -204,8 +243,8 @@ def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
         rows = {p: _row_and_state(p, opt.state.get(p, {}), member) for p in stacks}
         own_groups = [group | {"params": [rows[p][0] for p in group["params"]]} for group in groups]
         for group in own_groups:
-            group["lr"] = group["lr"] * (1 if sweep.scales is None else sweep.scales[member].item())
-            group.update({} if sweep.wds is None else {wd_key: sweep.wds[member].item()})
+            group["lr"] = group["lr"] * (1 if sweep.scales is None else sweep.scales[member])
+            group.update({} if sweep.wds is None else {wd_key: sweep.wds[member]})
         lent: dict[str, Any] = {"state": defaultdict(dict, rows.values())}
         if is_torch:
             lent["param_groups"] = own_groups
@@ -220,7 +259,7 @@ def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
     for p in stacks:
         _merge_states(p, opt.state.setdefault(p, {}), states[p])
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #1d8a8418
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #ab84be75
 def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
     "Do for each member what `step`, the step of the fastai or torch optimizer `opt`, does for one model."
     if type(opt) in _ELEMENTWISE_TORCH and not sweep:
@@ -230,9 +269,9 @@ def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
     steps = [(cb.func, cb.keywords) if isinstance(cb, partial) else (cb, {}) for cb in opt.cbs] if is_fastai else []
     if not steps or any(rule not in _BATCHED for rule, _ in steps):
         _step_each_member(opt, step, sweep)
+    elif steps == _ADAMW and _has_plain_state(opt):
+        _step_adamw(opt, sweep)
     elif sweep or any(rule in _COUPLING for rule, _ in steps):
         _step_batched(opt, steps, sweep)
-    elif steps == _ADAMW and _can_fuse(opt):
-        _step_fused_adamw(opt)
     else:
         step()
