@@ -1,62 +1,104 @@
-"""Sparse layers on a GPU against dense float32 (without TF32) and torch.sparse (cuSPARSE). scripts/gpu.sh runs this.
+"""Sparse layers on a GPU against dense ones and torch.sparse (cuSPARSE). scripts/gpu.sh runs this.
 
-A time is for a whole layer call, forward and backward. "Graph" replays ours from a CUDA graph, without Python's cost.
+A time is for a whole layer call from Python. "Graphed" replays both contenders from CUDA graphs, without Python's cost.
+float32 is without TF32, and bfloat16 layers have weights of that type.
 """
 
-import argparse
 import warnings
+from copy import deepcopy
 
 import torch
-from harness import hardware, interleaved_medians, print_table
-from sparse_layers import TorchCsr, speed_row, torch_csr_by_hand, training_call
+from harness import interleaved_medians, print_table
+from sparse_layers import TorchCsr, torch_csr_by_hand, training_call
 
+from fastsparana.kernels.sparse.backends import backend_name
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 
+CALLS = 10  # in each timed turn
 
-def graphed(layer, x):
+
+def inference_call(layer, x):
+    return torch.no_grad()(lambda: layer(x))
+
+
+def repeated(call):
+    def turn():
+        for _ in range(CALLS):
+            call()
+
+    return turn
+
+
+def graphed(make_call, layer, x):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        call = training_call(layer, x)
-        call()
-    with torch.cuda.graph(graph, stream=stream):
-        call()
-    graph.operands = call  # the graph holds only their addresses
+        turn = repeated(make_call(layer, x))
+        turn()
+        graph.capture_begin()
+        turn()
+        graph.capture_end()
+    torch.cuda.synchronize()
+    graph.operands = turn  # the graph holds only their addresses
     return graph.replay
 
 
-def main(device, calls):
-    def medians(layer, x, others):
-        contenders = {"dense": training_call(layer.to_dense(), x), "ours": training_call(layer, x), **others}
-        if x.is_cuda:
-            contenders["graph"] = graphed(layer, x)
-        seconds = interleaved_medians(contenders, rounds=min(calls, 9), calls=calls, device=device)
-        return {"graph": float("nan"), **seconds}
+def microseconds(layer, x, make_call=training_call, **others):
+    turns = {name: repeated(call) for name, call in others.items()}
+    for kind, dtype in (("", torch.float32), (" bf16", torch.bfloat16)):
+        for name, make in (("dense", layer.to_dense), ("ours", lambda: deepcopy(layer))):
+            turns[name + kind] = repeated(make_call(make().to(dtype), x.to(dtype)))
+            turns[f"{name}{kind} graphed"] = graphed(make_call, make().to(dtype), x.to(dtype))
+    return {name: 1e6 * seconds / CALLS for name, seconds in interleaved_medians(turns, 9, device="cuda").items()}
 
-    print(hardware(device), end="\n\n")
+
+AGAINST_DENSE = ["Dense float32, µs", "Ours", "Graphed", "Dense bfloat16, µs", "Ours", "Graphed"]
+
+
+def against_dense(times):
+    cells = []
+    for kind in ("", " bf16"):
+        ratios = (times[f"dense{kind}{how}"] / times[f"ours{kind}{how}"] for how in ("", " graphed"))
+        cells += [f"{times['dense' + kind]:.0f}", *(f"{ratio:.2f}×" for ratio in ratios)]
+    return cells
+
+
+def linear():
     rows = []
-    for n_in, n_out in ((4096, 4096), (768, 3072)):
-        for sparsity in (0.8, 0.9, 0.95, 0.99):
-            layer, x = SparseLinear(n_in, n_out, sparsity, device=device), torch.randn(256, n_in, device=device)
-            others = {"torch CSR": training_call(TorchCsr(layer), x), "torch CSR by hand": torch_csr_by_hand(layer, x)}
-            seconds = medians(layer, x, others)
-            lead = f"{min(seconds[name] for name in others) / seconds['ours']:.1f}×"
-            rows.append([f"{n_in}→{n_out}", f"{sparsity:.0%}", *speed_row(seconds, ["ours", "graph", *others]), lead])
-    print_table(["Batch 256", "Sparsity", "Dense, ms", "Ours, ms", "Ours", "Graph", *others, "Ours over torch"], rows)
+    for n_in, n_out, samples in ((768, 3072, 256), (768, 3072, 4096), (4096, 4096, 256)):
+        for sparsity in (0.7, 0.8, 0.9, 0.95, 0.99):
+            layer, x = SparseLinear(n_in, n_out, sparsity, device="cuda"), torch.randn(samples, n_in, device="cuda")
+            times = microseconds(layer, x, csr=training_call(TorchCsr(layer), x), by_hand=torch_csr_by_hand(layer, x))
+            route = {"cuda": "gathered"}.get(name := backend_name(x, layer.values, layer.crow_indices, ()), name)
+            leads = (f"{times[name] / times['ours']:.1f}×" for name in ("csr", "by_hand"))
+            rows.append([f"{n_in}→{n_out}, {samples}", f"{sparsity:.0%}", route, *against_dense(times), *leads])
+    header = ["Layer, batch", "Sparsity", "float32 route", *AGAINST_DENSE, "Over torch CSR", "Over CSR by hand"]
+    print_table(header, rows)
 
-    rows, x = [], torch.randn(32, 128, 14, 14, device=device)
+
+def convolution():
+    rows, x = [], torch.randn(256, 256, 14, 14, device="cuda")
     for sparsity in (0.9, 0.95, 0.99):
-        seconds = medians(SparseConv2d(128, 128, 3, sparsity, padding=1, device=device), x, {})
-        rows.append([f"{sparsity:.0%}", *speed_row(seconds, ["ours", "graph"])])
-    print_table(["3×3, 128 channels, 14×14, batch 32", "Dense, ms", "Ours, ms", "Ours", "Graph"], rows)
+        layer = SparseConv2d(256, 256, 3, sparsity, padding=1, device="cuda")
+        rows.append([f"{sparsity:.0%}", *against_dense(microseconds(layer, x))])
+    print_table(["3×3, 256 channels, 14×14, batch 256", *AGAINST_DENSE], rows)
+
+
+def few_rows():
+    rows = []
+    for sparsity in (0.7, 0.9):
+        weight = torch.nn.Linear(4096, 11008, device="cuda")
+        layer = SparseLinear.from_dense(weight, torch.rand_like(weight.weight) > sparsity)
+        for samples in (1, 4, 8):
+            times = microseconds(layer, torch.randn(samples, 4096, device="cuda"), inference_call)
+            rows.append([samples, f"{sparsity:.0%}", *against_dense(times)])
+    print_table(["Rows, 4096→11008, forward only", "Sparsity", *AGAINST_DENSE], rows)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--calls", type=int, default=20, help="calls in each timed turn")
-    arguments = parser.parse_args()
     warnings.filterwarnings("ignore", "Sparse CSR tensor support")
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.manual_seed(0)
-    main(arguments.device, arguments.calls)
+    linear()
+    convolution()
+    few_rows()
