@@ -1,9 +1,10 @@
-"""Seconds for a training epoch on the Stanford Sentiment Treebank, through a Learner, on one thread.
+"""Seconds for a training epoch on the Stanford Sentiment Treebank, through a Learner, on one thread or a GPU.
 
-python benchmarks/tree_speed.py {rnn,lstm,cells,batch-sizes,loading} [--rounds N] [--bs N ...]
+python benchmarks/tree_speed.py {rnn,lstm,cells,batch-sizes,loading} [--rounds N] [--bs N ...] [--device cuda]
 
 An epoch includes making the batches, dropout, the loss and the optimizer, and leaves out validation and the progress
 bar. The baselines get the same Learner, loader, loss and row-wise AdaGrad as ours, so only the network differs.
+On a GPU, recursion is left out.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from fastai.callback.core import Callback, CancelValidException
 from harness import data_file, hardware, interleaved_medians, print_table
 
+from fastsparana.core.devices import upload
 from fastsparana.demo.listops import RecursiveModel
 from fastsparana.tree.files.formats import write_trees
 from fastsparana.tree.files.sst import read_sst
@@ -34,9 +36,9 @@ class PlainLevels(RecursiveModel):
         layout, is_leaf = batch.layout, batch.node_rows < len(batch.words)
         leaf_rows = batch.node_rows[is_leaf]
         shift = len(leaf_rows) - layout.n_words
-        position = torch.arange(layout.n_rows) + shift
-        position[leaf_rows] = torch.arange(len(leaf_rows))
-        children = position[torch.from_numpy(layout.children)].view(-1, 2)
+        position = torch.arange(layout.n_rows, device=batch.device) + shift
+        position[leaf_rows] = torch.arange(len(leaf_rows), device=batch.device)
+        children = position[upload(torch.from_numpy(layout.children), batch.device)].view(-1, 2)
         states = self.cell.leaf(F.dropout(self.embedding(batch.words[leaf_rows]), self.emb_dropout, self.training))
         for pairs in children.split(np.diff(layout.level_starts).tolist()):
             if isinstance(states, tuple):
@@ -62,38 +64,41 @@ def skip_validation(_):
 
 
 def epoch_of(dls, cell, network):
-    model = tree_model(dls, cell, *SIZES[cell]).eval()
+    model = tree_model(dls, cell, *SIZES[cell]).to(dls.device).eval()
     x, _ = dls.valid.new(bs=5).one_batch()
     expected, model = model(x), NETWORKS[network](model).eval()
     torch.testing.assert_close(model(x), expected)
     model(x).sum().backward()  # loads the kernels
     model.zero_grad()
-    model.embedding.sparse = True
+    model.embedding.sparse = model.embedding.weight.is_cpu  # as `TreeCallback` has it for ours
     learn = TreeLearner(dls, model, **tree_learner_args(cell, cbs=Callback(before_validate=skip_validation)))
     learn.remove_cb(learn.progress).logger = lambda _: None
     return lambda: learn.fit(1)
 
 
-def epoch_seconds(splits, cell, bs, networks, rounds):
-    dls = TreeDataLoaders.from_trees(*splits, bs=bs)
+def epoch_seconds(splits, cell, bs, networks, rounds, device):
+    dls = TreeDataLoaders.from_trees(*splits, bs=bs, device=device)
     epochs = {network: epoch_of(dls, cell, network) for network in networks}
-    epoch_of(TreeDataLoaders.from_trees(splits[1], splits[1]), cell, "ours")()  # loads the optimizer's kernels
+    few = TreeDataLoaders.from_trees(splits[1], splits[1], bs=max(bs, 25), device=device)
+    for network in ["ours"] if device.type == "cpu" else networks:
+        epoch_of(few, cell, network)()  # loads the remaining kernels
     dls.one_batch()
-    return interleaved_medians(epochs, rounds, warmup=0)
+    return interleaved_medians(epochs, rounds, warmup=0, device=device)
 
 
-def compare(splits, cell, batch_sizes, networks, rounds):
+def compare(splits, cell, batch_sizes, networks, rounds, device):
     for bs in batch_sizes:
-        seconds = epoch_seconds(splits, cell, bs, networks, rounds)
+        seconds = epoch_seconds(splits, cell, bs, networks, rounds, device)
         rows = [[name, f"{each:.3f}", f"{each / seconds['ours']:.1f}×"] for name, each in seconds.items()]
         print_table([f"{cell}, batch {bs}", "seconds", "times ours"], rows)
 
 
-def against_batch_size(splits, batch_sizes, rounds):
+def against_batch_size(splits, batch_sizes, rounds, device):
     rows = []
     for bs in batch_sizes:
         seconds = [
-            epoch_seconds(splits, cell, bs, ["ours"], rounds if bs > 8 else 1)["ours"] for cell in ("rnn", "lstm")
+            epoch_seconds(splits, cell, bs, ["ours"], rounds if bs > 8 else 1, device)["ours"]
+            for cell in ("rnn", "lstm")
         ]
         rows.append([bs, *(f"{each:.2f}" for each in seconds)])
     print_table(["batch size", "RvNN 35", "Tree-LSTM 300/150"], rows)
@@ -105,9 +110,15 @@ def loading(splits, rounds):
             write_trees(trees * 10, Path(folder) / f"{name}.txt")
         splits.clear()
         sources = {"the treebank": data_file(ARCHIVE), "ten times the trees": folder}
-        loads = {name: lambda path=path: TreeDataLoaders.from_sst(path).one_batch() for name, path in sources.items()}
+        loads = {
+            name: lambda path=path: TreeDataLoaders.from_sst(path, device="cpu").one_batch()
+            for name, path in sources.items()
+        }
         seconds = interleaved_medians(loads, rounds, warmup=0)
-        epochs = {name: epoch_of(TreeDataLoaders.from_sst(path), "rnn", "ours") for name, path in sources.items()}
+        epochs = {
+            name: epoch_of(TreeDataLoaders.from_sst(path, device="cpu"), "rnn", "ours")
+            for name, path in sources.items()
+        }
         training = interleaved_medians(epochs, rounds)
     rows = [[name, f"{seconds[name]:.2f}", f"{training[name]:.2f}"] for name in sources]
     print_table(["", "from_sst and the first batch", "RvNN epoch, batch 25"], rows)
@@ -118,20 +129,23 @@ def main():
     parser.add_argument("part", choices=["rnn", "lstm", "cells", "batch-sizes", "loading"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--bs", type=int, nargs="+")
+    parser.add_argument("--device", type=torch.device, default="cpu")
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    print(hardware(), end="\n\n")
+    print(hardware(args.device), end="\n\n")
     splits = read_sst(data_file(ARCHIVE))
     if args.part == "rnn":
-        compare(splits, "rnn", args.bs or [25, 512], list(NETWORKS), args.rounds)
+        compare(
+            splits, "rnn", args.bs or [25, 512], list(NETWORKS)[args.device.type != "cpu" :], args.rounds, args.device
+        )
     elif args.part == "lstm":
-        compare(splits, "lstm", args.bs or [25, 256], ["plain level-wise", "ours"], args.rounds)
+        compare(splits, "lstm", args.bs or [25, 256], ["plain level-wise", "ours"], args.rounds, args.device)
     elif args.part == "cells":
-        compare(splits, "rntn", args.bs or [25], ["plain level-wise", "ours"], args.rounds)
-        compare(splits, "child_sum", args.bs or [25], ["own cell", "ours"], args.rounds)
+        compare(splits, "rntn", args.bs or [25], ["plain level-wise", "ours"], args.rounds, args.device)
+        compare(splits, "child_sum", args.bs or [25], ["own cell", "ours"], args.rounds, args.device)
     elif args.part == "batch-sizes":
-        against_batch_size(splits, args.bs or [1, 8, 25, 128, 512, 2048, len(splits[0])], args.rounds)
+        against_batch_size(splits, args.bs or [1, 8, 25, 128, 512, 2048, len(splits[0])], args.rounds, args.device)
     else:
         loading(splits, args.rounds)
 

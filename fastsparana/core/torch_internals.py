@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# %% ../../nbs/api/core/torch_internals.ipynb #3345ce5b
+# %% ../../nbs/api/core/torch_internals.ipynb #865a0d68
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -42,6 +42,7 @@ _OBJECTS = {
         "fused_adamw_": "torch:_fused_adamw_",
         **{name: f"torch:_{name}" for name in ("foreach_zero_", "foreach_mul_", "foreach_addcmul_")},
     },
+    "AdaGrad": {f"foreach_{name}": f"torch:_foreach_{name}" for name in ("add_", "addcdiv_", "addcmul_", "sqrt")},
     "stochastic backpropagation": {
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "current_graph_task_id": "torch:_C._current_graph_task_id",

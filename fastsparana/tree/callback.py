@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TreeCallback']
 
-# %% ../../nbs/api/tree/callback.ipynb #df3f7c41
+# %% ../../nbs/api/tree/callback.ipynb #b051cc81
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,6 +16,7 @@ from fastai.callback.core import TrainEvalCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
 from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.core.overrides import override_attribute
@@ -24,16 +25,19 @@ from fastsparana.tree.metrics import mean_of_members
 from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 
-# %% ../../nbs/api/tree/callback.ipynb #e9e0d1ca
+# %% ../../nbs/api/tree/callback.ipynb #6fcaf4cd
 def _reads_sparse_gradients(callback: Any) -> bool:
     kind = type(callback)
-    if kind in (GradientAccumulation, GradientClip) or kind.__module__.startswith("fastsparana."):
-        return True
-    # Callbacks forward unknown names to the Learner, so `getattr` would find other things.
-    own = {name for each in (callback, *kind.__mro__) for name in vars(each)}
-    if "reads_sparse_gradients" in own:
-        return bool(callback.reads_sparse_gradients)
-    return not own & {"after_backward", "before_step", "after_step"}
+    for own in () if kind in (GradientAccumulation, GradientClip) else map(vars, (callback, *kind.__mro__)):
+        if "reads_sparse_gradients" in own:
+            return bool(callback.reads_sparse_gradients)
+        if own.keys() & {"after_backward", "before_step", "after_step"}:
+            return False
+    return True
+
+
+def _rows_pay(table: Tensor) -> bool:
+    return table.is_cpu or (table.is_cuda and table.numel() > 2**24)
 
 
 def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
@@ -41,12 +45,13 @@ def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
     parameters = [each for each in model.parameters() if each.grad is not None]
     for each in parameters:
         each.grad = each.grad.coalesce() if each.grad is not None and each.grad.is_sparse else each.grad
-    entries = [grad._values() if grad.is_sparse else grad for each in parameters if (grad := each.grad) is not None]
+    grads = [each.grad for each in parameters if each.grad is not None]
+    entries = [torch_internals.coo_values(grad) if grad.is_sparse else grad for grad in grads]
     scale = (clip.max_norm / (nn.utils.get_total_norm(entries, clip.norm_type) + 1e-6)).clamp(max=1.0)
     for values in entries:
         values.mul_(scale)
 
-# %% ../../nbs/api/tree/callback.ipynb #92183d83
+# %% ../../nbs/api/tree/callback.ipynb #a6d898df
 class TreeCallback(ScopedCallback):
     "Shows fastai the roots of each batch, and gives `Adagrad` only the word vectors in use."
 
@@ -59,9 +64,10 @@ class TreeCallback(ScopedCallback):
         with ExitStack() as stack:
             if isinstance(model, TreeModel) and type(table := model.embedding) is nn.Embedding:
                 takes_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
-                by_rows = takes_rows and model is learn.model  # torch's parallel wrappers expect dense gradients
+                pays = _rows_pay(table.weight)
+                by_rows = pays and takes_rows and model is learn.model  # parallel wrappers expect dense gradients
                 # An ensemble adds its members' sparse gradients into one that is dense.
-                if by_rows or ensemble_of(learn.model) is not None:
+                if by_rows or (pays and ensemble_of(learn.model) is not None):
                     stack.enter_context(override_attribute(table, "sparse", True))
                 elif table.weight.grad is not None and not table.sparse:
                     table.weight.grad = table.weight.grad.to_dense()  # left by an unfinished accumulation

@@ -54,7 +54,7 @@ def _text_width(text: str | None) -> int:
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in text or "")
 
 
-class _Layout:
+class _Positions:
     "Words on a line in sentence order, and each node at its level above them. Widths are in characters."
 
     def __init__(self, nodes: Nodes) -> None:
@@ -88,7 +88,7 @@ class _Layout:
 
 def drawing_size(nodes: Nodes) -> tuple[float, float]:
     "The inches that `draw_tree` needs."
-    layout = _Layout(nodes)
+    layout = _Positions(nodes)
     return min(max(layout.width * 0.075, 1.5), 60), min(layout.height * 0.24 + 0.4, 40)
 
 # %% ../../nbs/api/tree/drawing.ipynb #37f738ec
@@ -96,7 +96,7 @@ def draw_tree(nodes: Nodes, ax: Any, title: str | None, classes: Sequence[str] |
     import matplotlib.pyplot as plt
     from matplotlib.collections import LineCollection
 
-    layout = _Layout(nodes)
+    layout = _Positions(nodes)
     if ax is None:
         ax = plt.subplots(**{"figsize": drawing_size(nodes), "layout": "constrained", **kwargs})[1]
     # Without these, Matplotlib reads words between dollar signs as mathematics.
@@ -121,7 +121,7 @@ def tree_svg(nodes: Nodes) -> str | None:
     "The tree as an image, or `None` if it is too large."
     if len(nodes.parents) > MAX_DRAWN:
         return None
-    layout, wide, high = _Layout(nodes), 7.5, 28
+    layout, wide, high = _Positions(nodes), 7.5, 28
     width, base = layout.width * wide + 20, layout.height * high - 40
 
     def point(x: float, level: float) -> tuple[float, float]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['tree_model', 'tree_learner_args', 'tree_learner']
 
-# %% ../../nbs/api/tree/learner.ipynb #f832f6e7
+# %% ../../nbs/api/tree/learner.ipynb #03d8f2ae
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -24,7 +24,7 @@ from torch import nn
 from fastsparana.core.members import module_tree
 from fastsparana.tree.callback import TreeCallback
 from fastsparana.tree.files.vectors import WordVectors
-from fastsparana.tree.loading.batch import TreeBatch
+from fastsparana.tree.loading.batch import TreeBatch, moved_together
 from fastsparana.tree.loading.loader import TreeDL, labelled_trees
 from fastsparana.tree.metrics import mean_of_members
 from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
@@ -143,7 +143,7 @@ def tree_learner_args(
         defaults |= {"opt_func": partial(Adagrad, **options), "lr": recipe.lr}
     return defaults | kwargs | {"cbs": [TreeCallback(), *L(kwargs.get("cbs"))]}
 
-# %% ../../nbs/api/tree/learner.ipynb #f73e3da9
+# %% ../../nbs/api/tree/learner.ipynb #79bfcbe4
 class TreeLearner(Learner):
     "A `Learner` without the look-ups that would take a third of an RvNN's step."
 
@@ -165,8 +165,7 @@ class TreeLearner(Learner):
     def _set_device(self, batch: Any) -> Any:
         if not isinstance(batch[0], TreeBatch):
             return super()._set_device(batch)
-        device = next(self.model.parameters()).device
-        return tuple(each.to(device) for each in batch)
+        return moved_together(batch, next(self.model.parameters()).device)
 
     def _split(self, batch: Any) -> None:
         self.xb, self.yb = batch[:1], batch[1:]

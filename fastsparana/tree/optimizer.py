@@ -5,43 +5,55 @@
 # %% auto #0
 __all__ = ['Adagrad']
 
-# %% ../../nbs/api/tree/optimizer.ipynb #8ed83052
-from collections.abc import Iterator
+# %% ../../nbs/api/tree/optimizer.ipynb #cb4243a5
 from typing import Any
 
 import torch
 from fastai.optimizer import Optimizer
 from torch import Tensor
 
-# %% ../../nbs/api/tree/optimizer.ipynb #1539b0d0
+from fastsparana.core import torch_internals
+
+# %% ../../nbs/api/tree/optimizer.ipynb #990c999f
 def _compilable(weights: Tensor, sums: Tensor, grad: Tensor) -> bool:
     on_cpu = weights.is_cpu and sums.is_cpu and weights.dtype is sums.dtype is grad.dtype is torch.float32
     return on_cpu and weights.is_contiguous() and sums.is_contiguous() and grad.is_contiguous()
 
 
-def _step_all(weights: Tensor, sums: Tensor, grad: Tensor, kept: float, lr: float, eps: float) -> None:
-    if _compilable(weights, sums, grad):
-        from fastsparana.kernels.tree.adagrad import update_all
+def _sums_in(state: dict[str, Any], weights: Tensor, hypers: dict[str, Any]) -> Tensor:
+    if (sums := state.get("sqr_sum")) is None:
+        sums = torch.full_like(weights, hypers["initial_sum"])
+    elif sums.shape != weights.shape:
+        shapes = tuple(sums.shape), tuple(weights.shape)
+        raise ValueError(f"The optimizer's state and its parameter have the shapes {shapes[0]} and {shapes[1]}.")
+    state["sqr_sum"] = sums if sums.device == weights.device else sums.to(weights.device)  # the model has been moved
+    return state["sqr_sum"]
 
-        update_all(weights.numpy().ravel(), sums.numpy().ravel(), grad.numpy().ravel(), kept, lr, eps)
-    else:
-        weights.mul_(kept).addcdiv_(grad, sums.addcmul_(grad, grad).sqrt().add_(eps), value=-lr)
+
+def _step_together(steps: list[tuple[Tensor, Tensor, Tensor]], lr: float, eps: float) -> None:
+    "Four launches for any number of parameters."
+    weights, sums, grads = zip(*steps, strict=True)
+    torch_internals.foreach_addcmul_(sums, grads, grads)
+    roots = torch_internals.foreach_sqrt(sums)
+    torch_internals.foreach_add_(roots, eps)
+    torch_internals.foreach_addcdiv_(weights, grads, roots, -lr)
 
 
 def _step_rows(weights: Tensor, sums: Tensor, grad: Tensor, lr: float, eps: float) -> None:
-    if _compilable(weights, sums, grad._values()):
+    rows, values = torch_internals.coo_indices(grad)[0], torch_internals.coo_values(grad)
+    if _compilable(weights, sums, values):
         from fastsparana.kernels.tree.adagrad import update_rows
 
-        used = grad._indices()[0].contiguous().numpy()
-        if update_rows(weights.numpy(), sums.numpy(), used, grad._values().numpy(), lr, eps):
+        if update_rows(weights.numpy(), sums.numpy(), rows.contiguous().numpy(), values.numpy(), lr, eps):
             return
-    grad = grad.coalesce()
-    rows = grad.indices()[0]
-    used_weights, used_sums = weights[rows], sums[rows]
-    _step_all(used_weights, used_sums, grad.values(), 1.0, lr, eps)
-    weights[rows], sums[rows] = used_weights, used_sums
+    # `coalesce` would wait for the device. Here one entry of a repeated row takes the sum, and the others zero.
+    entries = torch.arange(len(rows), device=rows.device)
+    takers = rows.new_empty(len(weights)).index_copy_(0, rows, entries).index_select(0, rows)
+    totals = torch.zeros_like(values).index_add_(0, takers, values)
+    roots = sums.index_add_(0, rows, totals.square()).index_select(0, rows).sqrt_().add_(eps)
+    weights.index_add_(0, rows, totals.div_(roots), alpha=-lr)
 
-# %% ../../nbs/api/tree/optimizer.ipynb #2e4029b6
+# %% ../../nbs/api/tree/optimizer.ipynb #346df138
 class Adagrad(Optimizer):
     "AdaGrad, for dense gradients and for the sparse gradient of an embedding."
 
@@ -56,30 +68,29 @@ class Adagrad(Optimizer):
     ) -> None:
         super().__init__(params, [], lr=lr, wd=wd, eps=eps, initial_sum=initial_sum, lr_scale=lr_scale)
 
-    def _with_gradients(self) -> Iterator[tuple[Tensor, Tensor, dict[str, Any]]]:
-        for group, hypers in zip(self.param_lists, self.hypers, strict=True):
-            yield from ((each, grad, hypers) for each in group if (grad := each.grad) is not None)
-
     def step(self, closure: None = None) -> None:
         if closure is not None:
             raise NotImplementedError("fastai optimizers do not support a closure.")
-        for parameter, grad, hypers in self._with_gradients():
-            state, weights = self.state.setdefault(parameter, {}), parameter.detach()
-            if "sqr_sum" not in state:
-                state["sqr_sum"] = torch.full_like(weights, hypers["initial_sum"])
-            if state["sqr_sum"].shape != weights.shape:
-                shapes = tuple(state["sqr_sum"].shape), tuple(weights.shape)
-                raise ValueError(
-                    f"The optimizer's state and its parameter have the shapes {shapes[0]} and {shapes[1]}."
-                )
-            grad = grad.detach() if grad.requires_grad else grad
-            lr, eps = float(hypers["lr"]) * hypers["lr_scale"], float(hypers["eps"])
-            kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
-            if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
-                _step_rows(weights if kept == 1 else weights.mul_(kept), state["sqr_sum"], grad, lr, eps)
-            else:
-                _step_all(weights, state["sqr_sum"], grad.to_dense() if grad.is_sparse else grad, kept, lr, eps)
+        for group, hypers in zip(self.param_lists, self.hypers, strict=True):
+            lr, eps, together = float(hypers["lr"]) * hypers["lr_scale"], float(hypers["eps"]), []
+            for parameter in group:
+                if (grad := parameter.grad) is None:
+                    continue
+                state, weights = self.state.setdefault(parameter, {}), parameter.detach()
+                sums, grad = _sums_in(state, weights, hypers), grad.detach() if grad.requires_grad else grad
+                kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
+                if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
+                    _step_rows(weights if kept == 1 else weights.mul_(kept), sums, grad, lr, eps)
+                elif _compilable(weights, sums, grad := grad.to_dense() if grad.is_sparse else grad):
+                    from fastsparana.kernels.tree.adagrad import update_all
+
+                    update_all(weights.numpy().ravel(), sums.numpy().ravel(), grad.numpy().ravel(), kept, lr, eps)
+                else:
+                    together.append((weights if kept == 1 else weights.mul_(kept), sums, grad))
+            if together:
+                _step_together(together, lr, eps)
 
     def zero_grad(self) -> None:
-        for parameter, _, _ in self._with_gradients():
-            parameter.grad = None
+        for group in self.param_lists:
+            for parameter in group:
+                parameter.grad = None

@@ -1,16 +1,22 @@
 """Random trees, and the oracle: each cell's equations, applied node by node in float64."""
 
+import copy
 import random
 
+import numpy as np
 import torch
 from torch import nn
 
 from fastsparana.tree.learner import tree_learner
+from fastsparana.tree.loading.batch import TreeBatch, WordVocab
 from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.tree import Tree
 
 WORDS = [f"w{i}" for i in range(30)]
+VOCAB = WordVocab([*WORDS[:25], *map(str, range(400))])
+CELLS = [RvNNCell, RNTNCell, TreeLSTMCell, ChildSumCell]
 
 
 def random_tree(rng, n_words, arities=(2,), words=WORDS, labels="01234", head_words=False):
@@ -95,6 +101,31 @@ def recursive_logits(model, vocab, trees):
     for tree in trees:
         visit(tree)
     return torch.stack(logits)
+
+
+def model_of(cell, emb_sz=None):
+    model = TreeModel(len(VOCAB), 5, cell, emb_sz, emb_std=0.7)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.02)
+    return model
+
+
+def assert_matches_recursion(model, trees, tolerance=2e-5):
+    oracle = copy.deepcopy(model).cpu().double()
+    expected = recursive_logits(oracle, VOCAB, trees)
+    logits = model(TreeBatch.from_trees(trees, VOCAB, every_node=True)).cpu()
+    torch.testing.assert_close(logits.double(), expected, rtol=0, atol=tolerance)
+    roots = np.cumsum([tree.n_nodes for tree in trees]) - 1
+    torch.testing.assert_close(model(TreeBatch.from_trees(trees, VOCAB)).cpu(), logits[roots])
+
+    weights = torch.randn_like(expected)
+    (logits * weights).sum().backward()
+    (expected * weights).sum().backward()
+    for (name, ours), theirs in zip(model.named_parameters(), oracle.parameters(), strict=True):
+        got, wanted = (torch.zeros_like(p) if p.grad is None else p.grad for p in (ours, theirs))
+        scale = max(1, wanted.abs().max().item())
+        torch.testing.assert_close(got.cpu().double(), wanted, rtol=0, atol=tolerance * scale, msg=name)
 
 
 class GatedCell(nn.Module):

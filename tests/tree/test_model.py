@@ -1,4 +1,3 @@
-import copy
 import pickle
 
 import numpy as np
@@ -8,41 +7,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from fastsparana.core.memory import peak_memory
-from fastsparana.tree.loading.batch import EncodedTrees, NodeLabels, TreeBatch, WordVocab
+from fastsparana.tree.loading.batch import EncodedTrees, NodeLabels, TreeBatch
 from fastsparana.tree.metrics import TreeLoss
-from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network.cells import ChildSumCell, RvNNCell, TreeLSTMCell
 from fastsparana.tree.network.fused import run_fused
 from fastsparana.tree.network.model import TreeModel, _dropout
 from fastsparana.tree.tree import Tree
-from tests.tree.support import WORDS, GatedCell, random_trees, recursive_logits
-
-VOCAB = WordVocab([*WORDS[:25], *map(str, range(400))])
-CELLS = [RvNNCell, RNTNCell, TreeLSTMCell, ChildSumCell]
-
-
-def model_of(cell, emb_sz=None):
-    model = TreeModel(len(VOCAB), 5, cell, emb_sz, emb_std=0.7)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.02)
-    return model
-
-
-def assert_matches_recursion(model, trees, tolerance=2e-5):
-    oracle = copy.deepcopy(model).double()
-    expected = recursive_logits(oracle, VOCAB, trees)
-    logits = model(TreeBatch.from_trees(trees, VOCAB, every_node=True))
-    torch.testing.assert_close(logits.double(), expected, rtol=0, atol=tolerance)
-    roots = np.cumsum([tree.n_nodes for tree in trees]) - 1
-    torch.testing.assert_close(model(TreeBatch.from_trees(trees, VOCAB)), logits[roots])
-
-    weights = torch.randn_like(expected)
-    (logits * weights).sum().backward()
-    (expected * weights).sum().backward()
-    for (name, ours), theirs in zip(model.named_parameters(), oracle.parameters(), strict=True):
-        got, wanted = (torch.zeros_like(p) if p.grad is None else p.grad for p in (ours, theirs))
-        scale = max(1, wanted.abs().max().item())
-        torch.testing.assert_close(got.double(), wanted, rtol=0, atol=tolerance * scale, msg=name)
+from tests.tree.support import CELLS, VOCAB, GatedCell, assert_matches_recursion, model_of, random_trees
 
 
 @pytest.mark.parametrize("kind", CELLS)

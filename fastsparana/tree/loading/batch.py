@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WordVocab', 'TreeBatch', 'NodeLabels']
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #ec9a2d41
+# %% ../../../nbs/api/tree/loading/batch.ipynb #38974106
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastsparana.core.devices import upload
 from fastsparana.tree.tree import Tree
 
 Indices = NDArray[np.int64]
@@ -48,9 +49,26 @@ class WordVocab:
     def __contains__(self, word: str) -> bool:
         return self.number(word) > 0
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #10e98c82
+# %% ../../../nbs/api/tree/loading/batch.ipynb #03404031
+def moved_together(parts: Sequence[Any], device: torch.device | str) -> tuple[Any, ...]:
+    "The parts of a batch on `device`. The index tensors of its `TreeBatch` and `NodeLabels` go in a single upload."
+    device = torch.device(device)
+    if all(part.device == device for part in parts):
+        return tuple(parts)
+    fields = [{name: getattr(part, name) for name in getattr(part, "index_fields", ())} for part in parts]
+    indices = [tensor for each in fields for tensor in each.values()]
+    if indices and all(each.is_cpu and each.dtype == torch.int64 and each.ndim == 1 for each in indices):
+        moved = iter(upload(torch.cat(indices), device).split_with_sizes([each.shape[0] for each in indices]))
+    else:
+        moved = (each.to(device) for each in indices)
+    return tuple(
+        replace(part, **{name: next(moved) for name in names}) if names else upload(part, device)
+        for part, names in zip(parts, fields, strict=True)
+    )
+
+
 @dataclass(frozen=True)
-class Layout:
+class LevelLayout:
     "Which rows each row is computed from. The arrays stay on the CPU."
 
     level_starts: Indices  # first row of each level from 1 up, then the number of rows
@@ -67,7 +85,7 @@ class Layout:
     def n_rows(self) -> int:
         return int(self.level_starts[-1])
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #9285ede8
+# %% ../../../nbs/api/tree/loading/batch.ipynb #7997b2c8
 @dataclass
 class TreeBatch:
     "The input of a `TreeModel`."
@@ -76,9 +94,11 @@ class TreeBatch:
     words: Tensor  # Vocabulary numbers of the distinct words, in increasing order
     node_rows: Tensor  # The row of each node, tree after tree, in post-order
     root_rows: Tensor  # The row of each root
-    layout: Layout  # The levels
+    layout: LevelLayout  # The levels
     every_node: bool = False  # Whether the model is to classify every node, or the roots alone
     predicted: Tensor | None = None  # Each node's predicted class, which `show_results` draws
+
+    index_fields = ("words", "node_rows", "root_rows")
 
     @classmethod
     def from_trees(
@@ -101,9 +121,7 @@ class TreeBatch:
 
     def to(self, device: torch.device | str) -> Self:
         "The batch on `device`."
-        if self.words.device == device:
-            return self
-        return replace(self, **{name: getattr(self, name).to(device) for name in ("words", "node_rows", "root_rows")})
+        return self if self.device == device else moved_together([self], device)[0]
 
     def __getitem__(self, chosen: slice) -> "TreeBatch":
         "A batch of some of the trees, as `Learner.summary` asks for."
@@ -129,13 +147,15 @@ class TreeBatch:
             f"TreeBatch({len(self.trees)} trees, {len(self.node_rows)} nodes, {len(self.layout.level_starts)} levels)"
         )
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #040bcb42
+# %% ../../../nbs/api/tree/loading/batch.ipynb #bcc67fd4
 @dataclass
 class NodeLabels:
     "The target of a batch whose nodes have labels."
 
     nodes: Tensor  # Each node's class, tree after tree, in post-order; -100 where it has none
     root_positions: Tensor  # Where each root is in `nodes`
+
+    index_fields = ("nodes", "root_positions")
 
     @property
     def roots(self) -> Tensor:
@@ -153,7 +173,7 @@ class NodeLabels:
 
     def to(self, device: torch.device | str) -> "NodeLabels":
         "The labels on `device`."
-        return self if self.device == device else NodeLabels(self.nodes.to(device), self.root_positions.to(device))
+        return self if self.device == device else moved_together([self], device)[0]
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -190,4 +210,4 @@ class EncodedTrees:
         nodes, roots = gather_nodes(indices % len(self.trees), self.starts)
         distinct, rows, *layout = lay_out(nodes, self.words, self.levels, self.steps_up)
         words, node_rows, root_rows = map(torch.from_numpy, (distinct, rows, rows[roots]))
-        return TreeBatch(trees, words, node_rows, root_rows, Layout(*layout), every_node), nodes, roots
+        return TreeBatch(trees, words, node_rows, root_rows, LevelLayout(*layout), every_node), nodes, roots

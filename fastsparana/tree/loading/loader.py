@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TreeDL']
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #46adc90e
+# %% ../../../nbs/api/tree/loading/loader.ipynb #38a2f799
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -22,7 +22,7 @@ from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastsparana.tree.loading.batch import NO_LABEL, EncodedTrees, Indices, NodeLabels, TreeBatch
+from fastsparana.tree.loading.batch import NO_LABEL, EncodedTrees, Indices, NodeLabels, TreeBatch, moved_together
 from fastsparana.tree.loading.transforms import TreeClasses, TreeWords
 from fastsparana.tree.plots import show_trees
 from fastsparana.tree.tree import Tree
@@ -121,7 +121,7 @@ def _with_targets(inputs: Any, labelled: Any) -> tuple[Any, _Cache]:
             warnings.warn(message, stacklevel=2)
     return inputs, _Cache()
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #38e26a2e
+# %% ../../../nbs/api/tree/loading/loader.ipynb #ba35f7c9
 class TreeDL(TfmdDL):
     "Yields a `TreeBatch` and its targets."
 
@@ -175,7 +175,7 @@ class TreeDL(TfmdDL):
         else:
             batches = self._cut_batches()
         for batch in batches:
-            yield tuple(batch) if self.device is None else tuple(each.to(self.device) for each in batch)
+            yield tuple(batch) if self.device is None else moved_together(batch, self.device)
 
     def _cut_batches(self) -> Iterator[tuple[Any, ...]]:
         "What fastai's loop yields, without its work for each item and each batch."

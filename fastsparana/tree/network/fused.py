@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/tree/network/fused.ipynb #c988f235
+# %% ../../../nbs/api/tree/network/fused.ipynb #490b3ca5
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from fastsparana.core import torch_internals
 from fastsparana.core.overrides import is_plain
-from fastsparana.tree.loading.batch import Layout
+from fastsparana.kernels.triton_support import triton_works
+from fastsparana.tree.loading.batch import LevelLayout
 from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 
 # %% ../../../nbs/api/tree/network/fused.ipynb #3ba5c55a
@@ -73,7 +75,7 @@ class _Levels(torch.autograd.Function):
     "The hidden state of every row. `leaves` are the words' states, or for the LSTM their gates."
 
     @staticmethod
-    def forward(ctx: Any, leaves: Tensor, weight: Tensor, bias: Tensor, layout: Layout, kind: int) -> Tensor:
+    def forward(ctx: Any, leaves: Tensor, weight: Tensor, bias: Tensor, layout: LevelLayout, kind: int) -> Tensor:
         from fastsparana.kernels.tree import cells
         from fastsparana.kernels.tree.products import aligned, padded
 
@@ -122,7 +124,7 @@ class _ChildSumLevels(torch.autograd.Function):
     "The hidden state of every row. `words` are the four gates of each distinct word, and last those of no word."
 
     @staticmethod
-    def forward(ctx: Any, words: Tensor, gate_weight: Tensor, forget_weight: Tensor, layout: Layout) -> Tensor:
+    def forward(ctx: Any, words: Tensor, gate_weight: Tensor, forget_weight: Tensor, layout: LevelLayout) -> Tensor:
         from fastsparana.kernels.tree import child_sum
         from fastsparana.kernels.tree.products import padded
 
@@ -156,26 +158,29 @@ class _ChildSumLevels(torch.autograd.Function):
         d_gate_weight = _weight_gradient(d_gates[n_words:], summed[n_words:])
         return d_words, d_gate_weight, _weight_gradient(d_forget_terms, hidden), None
 
-# %% ../../../nbs/api/tree/network/fused.ipynb #7cba906a
+# %% ../../../nbs/api/tree/network/fused.ipynb #373685a0
 def may_compile() -> bool:
     "Whether torch is running operations as they come, so that a kernel can replace some."
     return not (
-        torch._C._are_functorch_transforms_active() or torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling()
+        torch.compiler.is_compiling()
+        or torch_internals.functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
     )
 
 
-def is_ordinary(tensor: Tensor | None, *shape: int) -> bool:
+_CPU = torch.device("cpu")
+
+
+def is_ordinary(tensor: Any, *shape: int, device: torch.device = _CPU) -> bool:
     "Whether the kernels, which check nothing, may read `tensor`."
     is_tensor = type(tensor) in (Tensor, nn.Parameter)
-    return (
-        is_tensor and tensor is not None and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.shape == shape
-    )
+    return is_tensor and tensor.device == device and tensor.dtype == torch.float32 and tensor.shape == shape
 
 
-def is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True) -> bool:
-    if not (is_plain(layer, nn.Linear) and is_ordinary(layer.weight, n_out, n_in)):
+def is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True, device: torch.device = _CPU) -> bool:
+    if not (is_plain(layer, nn.Linear) and is_ordinary(layer.weight, n_out, n_in, device=device)):
         return False
-    return is_ordinary(layer.bias, n_out) if has_bias else layer.bias is None
+    return is_ordinary(layer.bias, n_out, device=device) if has_bias else layer.bias is None
 
 
 def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
@@ -186,7 +191,7 @@ def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
     return layer(vectors)
 
 
-def _run_child_sum(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
+def _run_child_sum(cell: Any, vectors: Tensor, layout: LevelLayout) -> Tensor | None:
     size = cell.hidden_sz
     if not (
         is_plain_linear(cell.child_gates, size, 3 * size, False)
@@ -205,7 +210,7 @@ def _run_child_sum(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
     return _ChildSumLevels.apply(words, cell.child_gates.weight, cell.child_forget.weight, layout)
 
 
-def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
+def run_fused(cell: Any, vectors: Tensor, layout: LevelLayout) -> Tensor | None:
     "The state of every row of `layout`, or `None` if `cell` has to be called."
     kind = type(cell)
     if kind not in (RvNNCell, RNTNCell, TreeLSTMCell, ChildSumCell) or not is_plain(cell, kind) or "leaf" in vars(cell):
@@ -218,15 +223,22 @@ def run_fused(cell: Any, vectors: Tensor, layout: Layout) -> Tensor | None:
         return None
     size, is_lstm = cell.hidden_sz, kind is TreeLSTMCell
     layer = cell.child_gates if is_lstm else cell.compose
-    if not is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size):
+    on_card = kind is not RNTNCell and triton_works(vectors.device)
+    device = vectors.device if on_card else _CPU
+    if not is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size, device=device):
         return None
     if kind is RNTNCell and not is_plain_linear(cell.tensor, 4 * size**2, size, has_bias=False):
         return None
+    leaves = _word_gates(cell.word_gates, vectors, 3 * size) if is_lstm else cell.leaf(vectors)
+    leaves = leaves.float() if on_card else leaves  # autocast may have narrowed them
+    if not is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size, device=device):
+        return None
+    if on_card:
+        from fastsparana.kernels.tree.cuda import BinaryLevels
+
+        return BinaryLevels.apply(leaves, layer.weight, layer.bias, layout.level_starts, layout.children)
     from fastsparana.kernels.tree.cells import LSTM, RNTN, RVNN
 
-    leaves = _word_gates(cell.word_gates, vectors, 3 * size) if is_lstm else cell.leaf(vectors)
-    if not is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size):
-        return None
     if kind is RNTNCell:
         weight = torch.cat([layer.weight, cell.tensor.weight.reshape(-1, 2 * size)])
         return _Levels.apply(leaves, weight, layer.bias, layout, RNTN)

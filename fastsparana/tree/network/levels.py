@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #f3fe06ad
+# %% ../../../nbs/api/tree/network/levels.ipynb #e5a47b8a
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,19 +14,26 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsparana.tree.loading.batch import Indices, Layout
+from fastsparana.core.devices import upload
+from fastsparana.tree.loading.batch import Indices, LevelLayout
 
 State = Tensor | tuple[Tensor, ...]
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #37667629
+# %% ../../../nbs/api/tree/network/levels.ipynb #93b1367d
+def shared_rows(states: Tensor, rows: Tensor) -> Tensor:
+    "`states[rows]`, where rows repeat. A card sums their gradients in a fixed order only in the slower form."
+    in_order = states.is_cuda and torch.backends.cudnn.deterministic  # as `set_seed(reproducible=True)` asks
+    return states[rows] if in_order else states.index_select(0, rows)
+
+
 def _pieces(indices: Indices, starts: Indices, device: torch.device) -> Sequence[Tensor]:
-    return torch.from_numpy(indices).to(device).split(np.diff(starts).tolist())
+    return upload(torch.from_numpy(indices), device).split(np.diff(starts).tolist())
 
 
 class _Routes:
     "Delivers the states that each level computes to the levels that read them."
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: LevelLayout, device: torch.device) -> None:
         first_rows = np.concatenate([[0], layout.level_starts])
         n_levels = len(layout.level_starts)
         self.edge_starts = np.concatenate([[0], layout.child_starts[layout.level_starts - layout.n_words]])
@@ -48,7 +55,7 @@ class _Routes:
 
     def send(self, level: int, states: Tensor) -> None:
         if parcels := self.parcels.get(level):
-            needed = states.index_select(0, self.outgoing[level])
+            needed = shared_rows(states, self.outgoing[level])
             parts = needed.split(list(parcels.values())) if len(parcels) > 1 else [needed]
             for reader, part in zip(parcels, parts, strict=True):
                 self.waiting[reader].append(part)
@@ -99,8 +106,8 @@ def leaf_states(cell: Any, vectors: Tensor) -> State:
 def takes_any_arity(cell: nn.Module) -> bool:
     return bool(getattr(cell, "any_arity", False))
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #b465792f
-def run_levels(cell: nn.Module, vectors: Tensor, layout: Layout) -> Tensor:
+# %% ../../../nbs/api/tree/network/levels.ipynb #488a27bb
+def run_levels(cell: nn.Module, vectors: Tensor, layout: LevelLayout) -> Tensor:
     "The state of every row of `layout`, from the vectors of its distinct words."
     state = leaf_states(cell, vectors)
     if layout.n_rows == layout.n_words:
@@ -111,7 +118,7 @@ def run_levels(cell: nn.Module, vectors: Tensor, layout: Layout) -> Tensor:
     if any_arity:
         # A parent with no word has the index -1, which is the row of zeros.
         padded = torch.cat([vectors, vectors.new_zeros(1, vectors.shape[1])])
-        own_words = padded[torch.from_numpy(layout.parent_words).to(device)].split([0, *level_sizes[1:]])
+        own_words = padded[upload(torch.from_numpy(layout.parent_words), device)].split([0, *level_sizes[1:]])
         in_level = np.arange(layout.n_words, layout.n_rows) - np.repeat(layout.level_starts[:-1], level_sizes[1:])
         parents = _pieces(np.repeat(in_level, np.diff(layout.child_starts)), routes.edge_starts, device)
     outputs = []

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TreeModel']
 
-# %% ../../../nbs/api/tree/network/model.ipynb #d881f2d7
+# %% ../../../nbs/api/tree/network/model.ipynb #ad36f69d
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fastsparana.tree.loading.batch import TreeBatch
 from fastsparana.tree.network.classifier import dropout_seed, fused_logits
 from fastsparana.tree.network.fused import may_compile, run_fused
-from fastsparana.tree.network.levels import first_part, leaf_states, run_levels, takes_any_arity
+from fastsparana.tree.network.levels import first_part, leaf_states, run_levels, shared_rows, takes_any_arity
 
 # %% ../../../nbs/api/tree/network/model.ipynb #b53a0b3a
 def _state_size(cell: nn.Module, emb_sz: int) -> int:
@@ -46,7 +46,7 @@ def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     fill_dropout_mask(mask.numpy().ravel(), float(p), dropout_seed())
     return x * mask
 
-# %% ../../../nbs/api/tree/network/model.ipynb #8a876489
+# %% ../../../nbs/api/tree/network/model.ipynb #09f06bbc
 class TreeModel(nn.Module):
     "A recursive network that classifies the roots of a `TreeBatch`, or all its nodes."
 
@@ -84,15 +84,15 @@ class TreeModel(nn.Module):
     def node_states(self, batch: TreeBatch) -> Tensor:
         "A vector for every node, tree after tree, in post-order."
         batch = batch.to(self.embedding.weight.device)
-        return self._row_states(batch)[0].index_select(0, batch.node_rows)
+        return shared_rows(self._row_states(batch)[0], batch.node_rows)
 
     def forward(self, batch: TreeBatch) -> Tensor:
         "Logits: a row for each root or, if `batch.every_node`, for each node, tree after tree, in post-order."
         batch = batch.to(self.embedding.weight.device)
         states, compiled = self._row_states(batch)
         if not batch.every_node:
-            return self.head(_dropout(states.index_select(0, batch.root_rows), self.dropout, self.training))
+            return self.head(_dropout(shared_rows(states, batch.root_rows), self.dropout, self.training))
         logits = fused_logits(self.head, states, batch.node_rows, self.dropout * self.training) if compiled else None
         if logits is None:
-            return self.head(_dropout(states, self.dropout, self.training)).index_select(0, batch.node_rows)
+            return shared_rows(self.head(_dropout(states, self.dropout, self.training)), batch.node_rows)
         return logits
