@@ -5,13 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/overrides.ipynb #2e42163d
+# %% ../../nbs/api/core/overrides.ipynb #da030a80
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
+
+from fastsparana.core import torch_internals
 
 # %% ../../nbs/api/core/overrides.ipynb #9a2d2fa1
 @contextmanager
@@ -33,9 +36,40 @@ def override_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator
     with override_attribute(module, "forward", partial(wrapper, module.forward)):
         yield
 
-# %% ../../nbs/api/core/overrides.ipynb #9d732495
+# %% ../../nbs/api/core/overrides.ipynb #d6d6fe01
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     "Whether `module` is exactly a `kind` with no override or hook, so that a fast path may skip calling it."
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks)
-    shadowed = vars(module).keys() & {"forward", *module._parameters}
-    return type(module) is kind and not shadowed and not any(hooks)
+    attributes = vars(module)
+    return (
+        type(module) is kind
+        and "forward" not in attributes
+        and attributes.keys().isdisjoint(attributes[torch_internals.PARAMETERS])
+        and not (attributes[torch_internals.FORWARD_HOOKS] or attributes[torch_internals.FORWARD_PRE_HOOKS])
+        and not (torch_internals.backward_hooks(module) or torch_internals.backward_pre_hooks(module))
+    )
+
+# %% ../../nbs/api/core/overrides.ipynb #78e9e207
+@contextmanager
+def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
+    "Training or evaluation mode, after which each module returns to its own."
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.train(training)
+        yield
+    finally:
+        for module, mode in modes.items():
+            if module.training != mode:
+                module.train(mode)  # and not the flag alone, since some layers merge or freeze weights here
+
+
+@contextmanager
+def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
+    "Evaluation mode for a moment, with autograd off unless `gradients` are wanted."
+    with ExitStack() as stack:
+        stack.enter_context(in_mode(model, False))
+        stack.enter_context(torch.set_grad_enabled(gradients))
+        if gradients and any(isinstance(each, nn.RNNBase) for each in model.modules()):
+            # cuDNN's recurrent layers have no backward pass in evaluation mode.
+            stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
+            torch.backends.cudnn.enabled = False
+        yield

@@ -5,73 +5,30 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/attached.ipynb #ec120e81
-from contextlib import AbstractContextManager
-from functools import partial
-from operator import attrgetter
+# %% ../../../nbs/api/core/learner/attached.ipynb #28266d87
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from fastai.callback.core import Callback
-
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.core.overrides import override_attribute
 
-_EVERY_BATCH = {f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step")}
-_EVERY_BATCH |= {"after_pred", "after_loss"}
 
-# %% ../../../nbs/api/core/learner/attached.ipynb #9d989ef5
 class AttachedCallback(ScopedCallback):
-    "A callback that is told when it joins or leaves a Learner, and costs nothing at the events that it lacks."
+    "`ScopedCallback`, under the names that the ensemble still uses."
 
-    _replaced: dict[str, tuple[dict[str, Any], Any]] = {}  # noqa: RUF012  (replaced, never changed in place)
+    _replace, _is_mine = ScopedCallback.replace_on_learner, ScopedCallback.is_replacing
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name != "learn":
-            object.__setattr__(self, name, value)
-            return
-        if self.learn is not None:
-            self._leave()
-        super().__setattr__(name, value)
-        if value is not None:
-            self._join()
+    def on_join(self) -> None:
+        self._join()
 
-    def __call__(self, event_name: str) -> Any:
-        # fastai would look the missing event up on the Learner, and then on the model.
-        return super().__call__(event_name) if hasattr(type(self), event_name) or event_name == "after_fit" else None
+    def on_leave(self) -> None:
+        self._leave()
 
     def _join(self) -> None:
         pass
 
     def _leave(self) -> None:
-        attributes: Any = vars(self.learn)
-        for name in filter(self._is_mine, self._replaced):
-            del attributes[name]
-            attributes.update(self._replaced[name][0])
-        self._replaced = {}
-
-    def _replace(self, name: str, value: Any) -> None:
-        "Set an attribute of the Learner for as long as this callback is on it."
-        attributes: Any = vars(self.learn)
-        original = {name: attributes[name]} if name in attributes else {}
-        self._replaced = self._replaced | {name: (original, value)}
-        attributes[name] = value
-
-    def _is_mine(self, name: str) -> bool:
-        return name in self._replaced and vars(self.learn).get(name) is self._replaced[name][1]
-
-# %% ../../../nbs/api/core/learner/attached.ipynb #f3f52c0a
-def _call_callbacks(learn: Any, event_name: str) -> None:
-    "`Learner._call_one` without the callbacks that lack the event, which take a quarter of a small model's step."
-    if event_name not in _EVERY_BATCH or event_name in vars(learn) or hasattr(type(learn), event_name):
-        type(learn)._call_one(learn, event_name)
-        return
-    for callback in sorted(learn.cbs.items, key=attrgetter("order")):
-        kind = type(callback)
-        listens_to_all = kind.__call__ not in (Callback.__call__, AttachedCallback.__call__)
-        if listens_to_all or hasattr(kind, event_name) or event_name in vars(callback):
-            callback(event_name)
+        pass
 
 
 def quick_events(learn: Any) -> AbstractContextManager[None]:
-    "Inside the block, the events of a batch go only to the callbacks that have them."
-    return override_attribute(learn, "_call_one", partial(_call_callbacks, learn))
+    return nullcontext()

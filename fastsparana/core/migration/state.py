@@ -60,14 +60,14 @@ def _upgrade_learner(learn: Any, own: list[Any]) -> None:
             learn.add_cb(each)
     learn.lr = lr
 
-# %% ../../../nbs/api/core/migration/state.ipynb #6f72264f
+# %% ../../../nbs/api/core/migration/state.ipynb #1b1892ef
 class StoredScopes:
     "What 0.1 kept on every Learner that had one of its callbacks. Loading it sets off the upgrade."
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         learn, callbacks = state["learn"], state["callbacks"]
         # Pickle fills an object after all that it holds, so those that hold this one are still empty.
-        unfilled = [each for each in (learn, *callbacks) if not vars(each)]
+        unfilled = [each for each in (learn, *callbacks) if vars(each).keys().isdisjoint(("cbs", "learn"))]
 
         def fill(target: Any, stored: Any) -> None:
             del vars(target)["__setstate__"]
