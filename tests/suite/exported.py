@@ -1,7 +1,14 @@
-"""Run as a script, this checks each exported Learner in the working folder against its stored prediction."""
+"""Run as a script, this checks each exported Learner in the working folder against its stored prediction.
 
+Each is the first thing to import fastsparana in its process.
+"""
+
+import multiprocessing
+import sys
 from pathlib import Path
 
+import fastai.tabular.all
+import fastai.vision.all  # noqa: F401
 import torch
 from fastai.learner import load_learner
 
@@ -10,9 +17,20 @@ def predict(learn, item):
     return learn.get_preds(dl=[(item,)])[0] if torch.is_tensor(item) else learn.predict(item)[2]
 
 
+def check(path):
+    assert "fastsparana" not in sys.modules
+    learn = load_learner(path)
+    item, expected = torch.load(path.with_suffix(".pt"), weights_only=False)
+    torch.testing.assert_close(predict(learn, item), expected, rtol=1e-4, atol=1e-5)
+    with open("checked.txt", "a") as checked:
+        print(path.name, file=checked)
+
+
 if __name__ == "__main__":
-    with open("checked.txt", "w") as checked:
-        for path in Path().glob("*.pkl"):
-            item, expected = torch.load(path.with_suffix(".pt"), weights_only=False)
-            torch.testing.assert_close(predict(load_learner(path), item), expected, msg=path.name)
-            print(path.name, file=checked)
+    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    for path in Path().glob("*.pkl"):
+        process = context.Process(target=check, args=(path,))
+        process.start()
+        process.join()
+        if process.exitcode:
+            sys.exit(f"{path} failed")

@@ -14,20 +14,22 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# %% ../../../nbs/api/core/migration/names.ipynb #dbee43b5
-_PUBLIC, _GONE = "all", "core.migration.state"
+# %% ../../../nbs/api/core/migration/names.ipynb #bd16ba46
+_PUBLIC, _UPGRADE = "all", "core.migration.state"
 
 MOVED: dict[str, dict[str, str]] = {
-    "scopes": {"core.learner.dispatch": "ScopedCallback", "core.migration.state": "_ScopeRunner=StoredScopes"},
+    "scopes": {"core.learner.dispatch": "ScopedCallback in_lr_find", _UPGRADE: "_ScopeRunner=StoredScopes"},
+    "members": {"core.members": "StackedMembers"},
     "memory": {_PUBLIC: "peak_memory"},
     "distributed": {"distributed.context": "_detach_without_gathering"},
-    "ensemble.attached": {"core.learner.attached": "AttachedCallback"},
+    "ensemble.attached": {"core.learner.dispatch": "AttachedCallback=ScopedCallback"},
     "ensemble.loss": {_PUBLIC: "DPEMLoss dpemloss"},
     "ensemble.records": {"ensemble.training.records": "RunningMean"},
     "ensemble.batches": {"ensemble.engine.batches": "MemberBatch PerMember"},
     "ensemble.runner": {"ensemble.engine.runner": "Runner"},
     "ensemble.stacking": {"ensemble.engine.stacking": "_leave_unflattened"},
-    "ensemble.trajectory": {_PUBLIC: "SWACallback EMACallback"},
+    "ensemble.trajectory": {_PUBLIC: "SWACallback EMACallback", "averaging.trajectory": "RunningAverage"},
+    "sbp.samplers": {"sbp.engine.samplers": "uniform diverse_feature diverse_gradient checkerboard"},
     "sbp.tokens": {_PUBLIC: "BlockBranches register_block"},
     "sparse.analysis": {_PUBLIC: "model_sparsity layer_table SparsityMetric"},
     "sparse.merging": {_PUBLIC: "merge_models"},
@@ -40,7 +42,7 @@ MOVED: dict[str, dict[str, str]] = {
     "sparse.scores": {_PUBLIC: "weight_scores"},
     "sparse.separation": {_PUBLIC: "class_separation SeparationCallback"},
     "sparse.subsets": {_PUBLIC: "TrainSubsetCallback"},
-    "tree.batch": {_PUBLIC: "WordVocab TreeBatch NodeLabels", "tree.loading.batch": "Layout"},
+    "tree.batch": {_PUBLIC: "WordVocab TreeBatch NodeLabels", "tree.loading.batch": "Layout=LevelLayout"},
     "tree.cells": {_PUBLIC: "RvNNCell RNTNCell TreeLSTMCell ChildSumCell"},
     "tree.data": {_PUBLIC: "TreeBlock NodeLabelsBlock TreeDataLoaders"},
     "tree.formats": {_PUBLIC: "read_trees write_trees read_conllu read_parent_trees"},
@@ -53,22 +55,29 @@ MOVED: dict[str, dict[str, str]] = {
 
 LEFTOVERS: dict[str, str] = {
     "distributed": "_SameStateCallback _SplitBatchesCallback",
+    "members": "running_member",
     "sharding": "ShardedBatches",
     "ensemble.adapters": "_clip _cut_mix _unscale",
     "ensemble.attached": "_call_callbacks",
+    "ensemble.batches": "as_member_batch map_tensors",
+    "ensemble.callback": "_summary",
+    "ensemble.ranks": "_SpreadCallback _with_own_file",
     "sparse.growth": "GradientFactors",
     "sparse.holding": "Coordinates Holder",
+    "sparse.layer_weights": "LayerWeights",
     "sparse.prune_callback": "_Fit",
     "sparse.rewiring": "_Fit",
+    "sparse.watching": "_observed_weight _output_hook",
     "tree.batch": "EncodedTrees",
+    "tree.callback": "_clip_gradients",
     "tree.loader": "_Encoded",
 }
 
-# %% ../../../nbs/api/core/migration/names.ipynb #5a8ee748
+# %% ../../../nbs/api/core/migration/names.ipynb #fd85f76f
 def _stored_name(module: str, name: str) -> Any:
     old_module = module.removeprefix("fastsparana.")
     if name in LEFTOVERS.get(old_module, "").split():
-        return import_module(f"fastsparana.{_GONE}").Leftover
+        return import_module(f"fastsparana.{_UPGRADE}").Leftover
     for new_module, names in MOVED.get(old_module, {}).items():
         for old, _, new in (each.partition("=") for each in names.split()):
             if old == name:

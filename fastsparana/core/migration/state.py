@@ -5,12 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/migration/state.ipynb #fcbe36d5
+# %% ../../../nbs/api/core/migration/state.ipynb #2c319531
+import sys
 from functools import partial
+from importlib import import_module
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
-# %% ../../../nbs/api/core/migration/state.ipynb #663e5bb4
+from fastsparana.core import torch_internals
+from fastsparana.core.migration.names import LEFTOVERS
+
+# %% ../../../nbs/api/core/migration/state.ipynb #991c1521
 class _AnyMethod(type):
     def __getattr__(cls, name: str) -> type:
         if name.startswith("__"):
@@ -22,17 +28,52 @@ class Leftover(metaclass=_AnyMethod):
     "Stands in for a class, function or method of 0.1 that has no place in a loaded Learner."
 
 
-def _is_leftover(value: Any) -> bool:
+def _leftovers() -> list[Any]:
+    "`Leftover`, and whatever of that kind is still where 0.1 had it."
+    modules = ((sys.modules.get(f"fastsparana.{module}"), names) for module, names in LEFTOVERS.items())
+    return [Leftover, *(getattr(module, name) for module, names in modules if module for name in names.split())]
+
+
+def _is_among(leftovers: list[Any], value: Any) -> bool:
     while isinstance(value, partial | MethodType):
         value = value.func if isinstance(value, partial) else value.__func__
-    return value is Leftover or type(value) is Leftover
+    return any(value is each or type(value) is each for each in leftovers)
 
 
-def _drop_leftovers(owner: Any) -> None:
-    for name in [name for name, value in vars(owner).items() if _is_leftover(value)]:
-        del vars(owner)[name]
+def _drop_leftovers(learn: Any) -> None:
+    is_leftover = partial(_is_among, _leftovers())
+    learn.cbs.items[:] = [each for each in learn.cbs if not is_leftover(each)]
+    tables = [vars(each) for each in (learn, *learn.cbs, *getattr(learn.dls, "loaders", ()))]
+    # In a batch that rewired, RigL had given each sparse layer a subclass and a hook, and made members run in a loop.
+    for module in learn.model.modules():
+        tables.append(torch_internals.forward_hooks(module))
+        if is_leftover(getattr(vars(type(module)).get("weight"), "fget", None)):
+            module.__class__ = type(module).__base__
+            del vars(module)["_observe"]
+            vars(learn.model).pop("loop_reason", None)
+    for table in tables:
+        for key in [key for key, value in table.items() if is_leftover(value)]:
+            del table[key]
 
-# %% ../../../nbs/api/core/migration/state.ipynb #8feb27a4
+# %% ../../../nbs/api/core/migration/state.ipynb #bb7fd6a9
+CHANGED: dict[str, dict[str, str | None]] = {
+    "EnsembleCallback": {"_markers": None},
+    "L1Callback": {"_weights": None},
+}
+
+
+def _renew(callback: Any) -> None:
+    public, state = vars(import_module("fastsparana.all")), vars(callback)
+    kind = next((each for each in type(callback).__mro__ if public.get(each.__name__) is each), None)
+    if kind is None:
+        return
+    for old, new in CHANGED.get(kind.__name__, {}).items():
+        if old in state:
+            value = state.pop(old)
+            state.update({} if new is None else {new: value})
+    state.update(vars(kind()) | state)
+
+# %% ../../../nbs/api/core/migration/state.ipynb #0bdd5fc2
 def _take_off(learn: Any, callback: Any) -> list[Any]:
     "Undo what `callback` set on `learn`. The result is the callback, after any that it had displaced."
     attributes, state = vars(learn), vars(callback)
@@ -42,22 +83,21 @@ def _take_off(learn: Any, callback: Any) -> list[Any]:
             attributes.update(original)
     state["learn"] = None
     displaced = state.pop("_displaced", None)
+    _renew(callback)
     return [callback] if displaced is None else [*_take_off(learn, displaced), callback]
 
 
 def _upgrade_learner(learn: Any, own: list[Any]) -> None:
-    attributes, stored, lr = vars(learn), list(learn.cbs), learn.lr
-    del attributes["_with_events"]
-    for owner in (learn, *stored, *learn.model.modules(), *getattr(learn.dls, "loaders", ())):
-        _drop_leftovers(owner)
-    learn.cbs.clear()
-    for callback in (each for each in stored if not _is_leftover(each)):
-        if not any(callback is each for each in own):
-            learn.cbs.append(callback)
-            continue
-        attributes.pop(callback.name, None)
-        for each in _take_off(learn, callback):
-            learn.add_cb(each)
+    del vars(learn)["_with_events"]
+    chains = {each: _take_off(learn, each) for each in own}
+    _drop_leftovers(learn)
+    stored, lr = list(learn.cbs), learn.lr
+    learn.cbs.items[:] = [each for each in stored if each not in own]
+    # By order, an EnsembleCallback is there before the callbacks that would imply one.
+    for callback in sorted((each for each in stored if each in own), key=attrgetter("order")):
+        vars(learn).pop(callback.name, None)
+        learn.add_cbs(chains[callback])
+    learn.cbs.items[:] = stored + [each for each in learn.cbs if each not in stored]
     learn.lr = lr
 
 # %% ../../../nbs/api/core/migration/state.ipynb #1b1892ef
