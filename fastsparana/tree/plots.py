@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['show_trees']
 
-# %% ../../nbs/api/tree/plots.ipynb #c67dc4b3
+# %% ../../nbs/api/tree/plots.ipynb #fcfc5863
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from fastsparana.tree.drawing import drawing_size
 from fastsparana.tree.tree import Tree
 
-# %% ../../nbs/api/tree/plots.ipynb #3da28d2c
+# %% ../../nbs/api/tree/plots.ipynb #0a80931d
 def show_trees(
     trees: Sequence[Tree],  # The trees to draw
     titles: Sequence[str] | None = None,  # Text above each
@@ -26,10 +28,13 @@ def show_trees(
 
     if not len(trees):
         raise ValueError("There are no trees to draw.")
+    for name, given in (("titles", titles), ("axes", ctxs := None if ctxs is None else np.ravel(ctxs))):
+        if isinstance(given, str) or (given is not None and len(given) < len(trees)):
+            raise ValueError(f"There are {len(trees)} trees, so the {name} must be a list of as many.")
     if classes is None:
         classes = sorted({label for tree in trees for label in tree.labels if label is not None})
     if ctxs is None:
-        widths, heights = zip(*(drawing_size(tree._nodes) for tree in trees), strict=True)
+        widths, heights = zip(*(drawing_size(tree.nodes) for tree in trees), strict=True)
         rows = [max(heights[start : start + ncols]) for start in range(0, len(trees), ncols)]
         size = figsize or (max(*widths, 3) * ncols, sum(rows))
         grid = plt.subplots(len(rows), ncols, figsize=size, height_ratios=rows, squeeze=False, layout="constrained")[1]

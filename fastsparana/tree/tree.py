@@ -40,7 +40,7 @@ def _check_choice(name: str, value: str, *choices: str) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {' or '.join(map(repr, choices))}, not {value!r}.")
 
-# %% ../../nbs/api/tree/tree.ipynb #0b3b02db
+# %% ../../nbs/api/tree/tree.ipynb #60d1454f
 class Tree:
     "An ordered tree of words and labels."
 
@@ -74,7 +74,7 @@ class Tree:
         self._spellings = {}
 
     @classmethod
-    def _of(cls, nodes: Nodes, spellings: Spellings | None = None) -> Self:
+    def from_nodes(cls, nodes: Nodes, spellings: Spellings | None = None) -> Self:
         tree = object.__new__(cls)
         tree._nodes, tree._spellings = nodes, spellings or {}
         return tree
@@ -89,7 +89,7 @@ class Tree:
         trees = parse_brackets(text.removeprefix("\ufeff"), labelled)
         if len(trees) > 1:
             raise ValueError(f"The text holds {len(trees)} trees. Tree.parse reads one, and read_trees a whole file.")
-        return cls._of(*trees[0])
+        return cls.from_nodes(*trees[0])
 
     @classmethod
     def from_parents(
@@ -106,7 +106,7 @@ class Tree:
             raise ValueError(f"there are {len(labels)} labels for {n_nodes} nodes")
         padded = [*map(_checked_word, words), *[None] * (n_nodes - len(words))]
         texts = [None] * n_nodes if labels is None else [_label_text(label) for label in labels]
-        return cls._of(from_parents([operator.index(parent) for parent in parents], padded, texts))
+        return cls.from_nodes(from_parents([operator.index(parent) for parent in parents], padded, texts))
 
     @classmethod
     def from_nltk(cls, tree: Any) -> Self:
@@ -134,7 +134,7 @@ class Tree:
                 raise ValueError(TOO_LARGE)
         tags = [i.label() if hasattr(i, "label") else i[1] if isinstance(i, tuple) else None for i in items]
         root, labels = unwrapped_labels(children, [_label_text(tag) for tag in tags])
-        return cls._of(from_children(children, root, words, labels, ()))
+        return cls.from_nodes(from_children(children, root, words, labels, ()))
 
     @classmethod
     def from_spacy(
@@ -151,6 +151,10 @@ class Tree:
             )
         labels = None if label is None else [getattr(token, label) for token in sentence]
         return cls.from_parents(parents, [token.text for token in sentence], labels)
+
+    @property
+    def nodes(self) -> Nodes:
+        return self._nodes
 
     @property
     def label(self) -> str | None:
@@ -196,7 +200,7 @@ class Tree:
         "Copies of the root's subtrees."
         nodes = self._nodes
         children, worded = nodes.children(), nodes.word_order or ()
-        return [self._of(from_children(children, c, nodes.words, nodes.labels, worded)) for c in children[-1]]
+        return [self.from_nodes(from_children(children, c, nodes.words, nodes.labels, worded)) for c in children[-1]]
 
     @property
     def is_binary(self) -> bool:
@@ -212,7 +216,7 @@ class Tree:
         texts = tuple(map(_label_text, labels))
         if len(texts) != self.n_nodes:
             raise ValueError(f"There are {len(texts)} labels for {self.n_nodes} nodes.")
-        return self._of(self._nodes._replace(labels=texts), self._spellings)
+        return self.from_nodes(self._nodes._replace(labels=texts), self._spellings)
 
     def with_root_label(self, label: object) -> Self:
         "The same tree with `label` on the root, and no other label."
@@ -224,7 +228,7 @@ class Tree:
     ) -> Self:
         "The tree with each chain of only children made one node."
         _check_choice("keep", keep, "top", "bottom")
-        return self._of(collapse_unary(self._nodes, keep == "top"))
+        return self.from_nodes(collapse_unary(self._nodes, keep == "top"))
 
     def binarize(
         self,
@@ -234,7 +238,7 @@ class Tree:
         "A binary tree over the same words. New nodes have no label, and a parent's own word becomes a new leaf."
         _check_choice("direction", direction, "right", "left")
         collapsed = self.collapse_unary(keep)
-        return self if self.is_binary else self._of(binarize(collapsed._nodes, direction == "right"))
+        return self if self.is_binary else self.from_nodes(binarize(collapsed._nodes, direction == "right"))
 
     def show(
         self,

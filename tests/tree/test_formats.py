@@ -119,12 +119,14 @@ def test_particular_forms():
         ("\ufeff \n\n", 1, "empty"),
         ("3|3|0\n", 1, "read_parent_trees"),
         (conllu(0) + "\n# text\n" + conllu(0, 3, 2), 4, "cycle"),
-        (conllu(0) + "\n" + conllu(0, 0), 3, "2 roots"),
+        (conllu(0, 0, 4), 1, "parent 4"),
+        (conllu(0, "x" * 100_000), 2, r"'x{39}\.\.\."),
         (conllu(0, 7), 1, "parent 7"),
         (conllu(0, "_"), 2, "head"),
         (conllu(0) + conllu(0), 2, "word 2 should come next"),
         (conllu(0) + "2 a _ _ _ _ 1 dep _ _\n", 2, "10 fields"),
     ],
+    ids=lambda value: ascii(value)[:30],
 )
 def test_a_malformed_file_is_refused_with_its_name_and_line(content, line, cause):
     with pytest.raises(ValueError, match=rf"bad\.txt, line {line}: .*{cause}"):
@@ -155,6 +157,42 @@ def test_conllu_passes_over_comments_ranges_and_empty_nodes():
     assert read_trees(saved("\r\n".join(noisy))) == read_conllu("trees.txt") == [expected] * 2
     assert read_conllu("trees.txt", label="upos")[0].labels == ("X",) * 3
     assert read_conllu(saved(conllu(0).replace("w1", "New York")), label=None) == [Tree(word="New York")]
+
+
+def test_conllu_may_start_with_an_empty_node_and_have_several_roots():
+    [tree] = read_trees(saved("0.1\tgap" + "\t_" * 8 + "\n" + conllu(0, 3, 0)))
+    assert (tree.word, tree.label, tree.words) == (None, None, ["w1", "w2", "w3"])
+    assert [child.words for child in tree.children] == [["w1"], ["w2", "w3"]]
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_each_reader_takes_an_encoding(encoding):
+    texts = {"b": "(1 é)", "c": conllu(0).replace("w1", "é"), "p": "0", "s": "é"}
+    b, c, p, s = (saved(text.encode(encoding), name) for name, text in texts.items())
+    for reader, paths in ((read_trees, [b]), (read_conllu, [c]), (read_parent_trees, [p, s])):
+        assert reader(*paths, encoding=encoding)[0].words == ["é"]
+        with pytest.raises(ValueError, match="encoding="):
+            reader(*paths)
+
+
+def test_lemmas_are_not_taken_for_words():
+    text = "(S (NNS dogs dog) (VP (VBD ran run)))"
+    with pytest.raises(ValueError, match="lemma"):
+        Tree.parse(text)
+    assert len(Tree.parse(text, labelled=True).words) == 4
+
+
+def test_a_failed_write_keeps_the_old_file():
+    def interrupted():
+        yield from random_trees(1000)
+        raise KeyboardInterrupt
+
+    old = random_trees(3)
+    write_trees(old, "trees.txt")
+    for trees, error in ((interrupted(), KeyboardInterrupt), ([old, old], TypeError), ("(1 a)", TypeError)):
+        with pytest.raises(error):
+            write_trees(trees, "trees.txt")
+        assert read_trees("trees.txt") == old and len(list(Path().iterdir())) == 1
 
 
 def as_parent_list(tree):

@@ -1,5 +1,8 @@
+import bz2
+import gzip
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 
@@ -13,9 +16,9 @@ MATRIX = torch.arange(27.0).view(9, 3) / 4 - 1
 GLOVE = "".join(f"{word} {' '.join(map(str, row))}\n" for word, row in zip(WORDS, MATRIX.tolist(), strict=True))
 
 
-def saved(content):
-    Path("vectors.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
-    return "vectors.txt"
+def saved(content, name="vectors.txt"):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return name
 
 
 @pytest.mark.parametrize(
@@ -25,8 +28,11 @@ def saved(content):
         "9 3\n" + GLOVE.replace("\n", " \n"),
         "\ufeff\n" + GLOVE.replace("\n", "\r\n\r\n"),
         GLOVE.replace(" ", "\t"),
+        "  " + GLOVE.replace("\n", "\n  "),
+        *(pd.DataFrame(MATRIX.numpy(), WORDS).to_csv(sep="\t", index_label=name) for name in ("word", None, False)),
+        pd.DataFrame(MATRIX.numpy(), WORDS, ["x", "y", "z"]).to_csv(sep="\t", index_label="name"),
     ],
-    ids=["glove", "word2vec", "windows", "tabs"],
+    ids=["glove", "word2vec", "windows", "tabs", "indented", "pandas", "blank corner", "no corner", "named columns"],
 )
 def test_each_form_gives_the_same_vectors(text):
     vectors = read_word_vectors(saved(text))
@@ -46,11 +52,65 @@ def test_each_form_gives_the_same_vectors(text):
         (b"1 2\na \x00\x00\x80\xbf\x00\x00\x80\x3f", "line 2: .*binary format"),
         ("a,1.0,2.0\n", "line 1: a word and then its numbers"),
         ("\n", "line 1: it is empty"),
+        ("dog 0 1 2\na 0.5 0.5 0.5\n", "line 1: this may name the columns"),
+        ("a nan nan\nb 0.5 0.5\n", "line 1: .*NaN"),
+        (f"1 {10**25}\na 0.1 0.2\n", "line 1: the header"),
+        (f"{'9' * 5000} 2\na 0.1 0.2\n", "line 1: the header"),
+        ("a 0.1 0.2\nb 0.3 " + "x" * 100_000, "line 2: .{1,100}$"),
+        ("a " + "1" * 300_000 + "x", "line 1: a word and then"),
+        (b"2 1\na 0.5\ncaf\xe9 0.5\n", "line 3: .*encoding="),
+        ("a 0.5\n".encode("utf-16"), "line 1: .*encoding="),
     ],
+    ids=lambda value: ascii(value[:20]),
 )
 def test_a_malformed_file_is_refused_with_its_name_and_line(content, message):
     with pytest.raises(ValueError, match=rf"vectors\.txt, {message}"):
         read_word_vectors(saved(content))
+
+
+@pytest.mark.parametrize(("name", "compress"), [("a.vec.gz", gzip.compress), ("a.txt.bz2", bz2.compress)])
+def test_a_compressed_file_is_read_whole_or_refused(name, compress):
+    packed = compress(GLOVE.encode())
+    assert torch.equal(read_word_vectors(Path(saved(packed, name))).matrix, MATRIX)
+    for damaged in (packed[:-9], packed[:30] + b"xx" + packed[32:], GLOVE):
+        with pytest.raises(ValueError, match=rf"{name}, line"):
+            read_word_vectors(saved(damaged, name))
+
+
+@pytest.mark.parametrize(
+    ("line", "word"),
+    [
+        (b"  1.5 2.5", " "),
+        (b"\t\t1.5\t2.5", " "),
+        ("語語".encode()[:-1] + b" 1.5 2.5", "語\ufffd"),
+        (b"a" * 98 + b"\xc3 1.5 2.5", "a" * 98 + "\ufffd"),
+        (b"\xe9t\xe9 1.5 2.5", None),
+        (b"version 2.0 1.5 2.5", None),
+    ],
+)
+@pytest.mark.parametrize("header", [b"", b"3 2\n"])
+def test_an_odd_word_costs_no_other(line, word, header):
+    saved(header + line + b"\nthe 0.5 1.0\ndog 2.0 3.0\n")
+    kept = read_word_vectors("vectors.txt", keep={"the", "dog"})
+    assert (kept.words, kept.matrix.tolist()) == (["the", "dog"], [[0.5, 1], [2, 3]])
+    if word:
+        assert read_word_vectors("vectors.txt").words == [word, "the", "dog"]
+    else:
+        with pytest.raises(ValueError, match=f"line {1 + bool(header)}"):
+            read_word_vectors("vectors.txt", keep={"été", "version"})
+
+
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_another_encoding(encoding):
+    assert read_word_vectors(saved("été 0.5\n".encode(encoding)), encoding=encoding).words == ["été"]
+
+
+def test_gloves_header_does_not_count_its_unknown_word():
+    assert read_word_vectors(saved("1 2\nthe 0.5 1.0\n<unk> 0.0 0.5\n")).words == ["the", "<unk>"]
+
+
+def test_a_first_vector_of_small_integers_is_a_vector():
+    assert read_word_vectors(saved("word 1 2 3\ndog 4 5 6\n")).words == ["word", "dog"]
 
 
 def test_spellings_are_matched_exactly_first():

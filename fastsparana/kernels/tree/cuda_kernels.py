@@ -92,7 +92,7 @@ def forward(
     counters: tl.tensor, plan: tl.tensor, leaves: tl.tensor, gates: tl.tensor, hidden: tl.tensor, memory: tl.tensor,
     transposed_weight: tl.tensor, bias: tl.tensor,
     SIZE: tl.constexpr, LSTM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Fill `gates`, `hidden` and `memory`."""
     WIDTH: tl.constexpr = (5 if LSTM else 1) * SIZE
     PRODUCTS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
@@ -147,7 +147,7 @@ def backward(
     counters: tl.tensor, plan: tl.tensor, leaves: tl.tensor, gates: tl.tensor, hidden: tl.tensor, memory: tl.tensor,
     weight: tl.tensor, grad: tl.tensor, inbox: tl.tensor, d_leaves: tl.tensor, d_gates: tl.tensor,
     SIZE: tl.constexpr, LSTM: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-):  # fmt: skip
+) -> None:  # fmt: skip
     """Fill `d_leaves` and `d_gates`. A parent leaves the gradients of a child in that edge's own slot of `inbox`."""
     WIDTH: tl.constexpr = (5 if LSTM else 1) * SIZE
     SLOT: tl.constexpr = (2 if LSTM else 1) * SIZE

@@ -51,7 +51,7 @@ def _write_word(word: str) -> str:
 def _write_label(label: str | None) -> str:
     return _NO_LABEL if label is None else _UNSAFE_IN_LABEL.sub(lambda match: _hex(match[0]), label)
 
-# %% ../../../nbs/api/tree/files/brackets.ipynb #953d22a3
+# %% ../../../nbs/api/tree/files/brackets.ipynb #1631e1e8
 _TOKEN = re.compile(r"[()]|[^\s()]+", re.ASCII)  # ASCII, since a no-break space is part of its word
 _PADDED = re.compile(r"\([ \t]+[^\s()]", re.ASCII)
 
@@ -60,6 +60,7 @@ class LineError(ValueError):
     "A fault in a text, whose reader adds the file's name."
 
     def __init__(self, line: int, problem: str) -> None:
+        problem = re.sub(r"(\S{40})\S{4,}", r"\1...", problem[:2000])[:500]  # it may quote a field of any length
         super().__init__(line, problem)
         self.line, self.problem = line, problem
 
@@ -97,7 +98,7 @@ def _split_trees(text: str) -> Iterator[tuple[int, list[str]]]:
     if depth:
         raise LineError(start, f"unbalanced brackets: the tree that starts here lacks {depth} ')'")
 
-# %% ../../../nbs/api/tree/files/brackets.ipynb #c21e0444
+# %% ../../../nbs/api/tree/files/brackets.ipynb #6496298a
 _INDEXED = re.compile(r"(\d{1,7})=(.+)", re.ASCII | re.DOTALL)
 
 
@@ -107,6 +108,7 @@ class _Evidence:
     def __init__(self, trees: list[tuple[int, list[str]]]) -> None:
         self.lines: dict[str, int] = {}
         self.labels: list[str] = []
+        self.leaf_lengths: set[int] = set()  # how many tokens follow the first in brackets that hold no other
         for line, tokens in trees:
             self._scan(line, tokens)
 
@@ -129,6 +131,8 @@ class _Evidence:
             elif previous == "(":
                 raise LineError(line, "the bracket () holds no word")
             else:
+                if headed and not subtrees:
+                    self.leaf_lengths.add(words)
                 if not (headed and words + subtrees == 1):
                     self.lines.setdefault(self._kind(headed, words, subtrees, len(outer) == 1), line)
                 headed, words, subtrees = outer.pop()
@@ -164,6 +168,12 @@ def _is_labelled(trees: list[tuple[int, list[str]]], padded: bool) -> bool:
     tags = all(map(_is_tag, distinct))
     reused = 2 * len(distinct) <= len(evidence.labels) + 1
     wordy = [seen[kind] for kind in ("no head", "bare word", "one token") if kind in seen]
+    if "branching" in seen and tags and not wordy and evidence.leaf_lengths == {2}:
+        raise LineError(
+            seen["loose words"],
+            "it is ambiguous whether a leaf such as (NNS dogs dog) holds a word and its lemma, or two words. "
+            "Remove the lemmas, or give read_trees or Tree.parse labelled=True if both are words",
+        )
     if "branching" in seen:
         if not wordy and (tags or reused or not (padded or "loose words" in seen or "forest" in seen)):
             return True

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['read_trees', 'write_trees', 'read_conllu', 'read_parent_trees']
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #0ab2ff94
+# %% ../../../nbs/api/tree/files/formats.ipynb #15b1aa3b
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,12 +13,13 @@ from itertools import groupby
 from os import PathLike
 from pathlib import Path
 
+from fastsparana.core.files import replacing
 from fastsparana.tree.files.brackets import LineError, parse_brackets, read_word
 from fastsparana.tree.tree import Tree
 
 FilePath = str | PathLike[str]
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #69fcd28a
+# %% ../../../nbs/api/tree/files/formats.ipynb #e36f6145
 @contextmanager
 def naming_file(name: object) -> Iterator[None]:
     "Add the file's name to a `LineError`."
@@ -38,40 +39,49 @@ def _at_line(line: int) -> Iterator[None]:
         raise LineError(line, str(error)) from None
 
 
-def decode(data: bytes) -> str:
+def wrong_encoding(encoding: str) -> str:
+    return f"the text is not {encoding.upper()}. Pass the file's encoding=, such as 'latin-1' or 'utf-16'"
+
+
+def decode(data: bytes, encoding: str = "utf-8") -> str:
     try:
-        text = data.decode("utf-8-sig")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        raise LineError(error.object.count(b"\n", 0, error.start) + 1, "the text is not UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise LineError(error.object.count(b"\n", 0, error.start) + 1, wrong_encoding(encoding)) from None
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def bracket_trees(text: str, labelled: bool | None) -> list[Tree]:
-    return [Tree._of(*parts) for parts in parse_brackets(text, labelled)]
+    return [Tree.from_nodes(*parts) for parts in parse_brackets(text, labelled)]
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #086ebf6e
+# %% ../../../nbs/api/tree/files/formats.ipynb #b47cf18a
 def read_trees(
     path: FilePath,  # A file of bracketed trees, or of CoNLL-U
     labelled: bool | None = None,  # Whether a bracket starts with its label; by default, told from the file
+    encoding: str = "utf-8",  # As for `open`
 ) -> list[Tree]:
     "The trees of a file, in order."
     with naming_file(path):
-        text = decode(Path(path).read_bytes())
-        if Path(path).suffix.lower() in (".conllu", ".conll") or re.match(r"(\s*#.*\n)*\s*1(-\d+)?\t", text):
+        text = decode(Path(path).read_bytes(), encoding)
+        if Path(path).suffix.lower().startswith(".conll") or re.match(r"(\s*#.*\n)*+\s*(1(-\d+)?|0\.1)\t", text):
             return _conllu_trees(text, None if labelled is False else "deprel")
         if re.match(r"\s*\d+([|, \t]+\d+)+ *(\n|$)", text):
             raise LineError(1, "this is a list of parents, which read_parent_trees reads together with the sentences")
         return bracket_trees(text, labelled)
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #53ea30d5
+# %% ../../../nbs/api/tree/files/formats.ipynb #125d0522
 def write_trees(
     trees: Iterable[Tree],  # The trees to store
     path: FilePath,  # The file to write, or to replace
 ) -> None:
-    "Write one bracketed tree on each line, in the form that `read_trees` reads."
-    Path(path).write_bytes("".join(f"{tree}\n" for tree in trees).encode())
+    "Write one bracketed tree on each line, in the form that `read_trees` reads. A failure leaves the old file."
+    with replacing(path) as file:
+        for number, tree in enumerate(trees):
+            if not isinstance(tree, Tree):
+                raise TypeError(f"write_trees takes a list of Trees, and item {number} is a {type(tree).__name__}.")
+            file.write(f"{tree}\n".encode())
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #79660264
+# %% ../../../nbs/api/tree/files/formats.ipynb #7dcf65e1
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 
 
@@ -91,7 +101,10 @@ def _conllu_tree(lines: list[tuple[int, str]], label: str | None) -> Tree:
         rows.append(row)
     labels = [None if label is None or row.get(label, "_") == "_" else row[label] for row in rows]
     with _at_line(lines[0][0]):
-        return Tree.from_parents([int(row["head"]) for row in rows], [row["form"] for row in rows], labels)
+        heads = [int(row["head"]) for row in rows]
+        if heads.count(0) > 1 and max(heads) <= len(rows):
+            heads, labels = [*(head or len(rows) + 1 for head in heads), 0], [*labels, None]
+        return Tree.from_parents(heads, [row["form"] for row in rows], labels)
 
 
 def _conllu_trees(text: str, label: str | None) -> list[Tree]:
@@ -102,34 +115,37 @@ def _conllu_trees(text: str, label: str | None) -> list[Tree]:
         raise LineError(1, "it is empty, with no tree in it")
     return trees
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #dc700627
+# %% ../../../nbs/api/tree/files/formats.ipynb #aaed8e73
 def read_conllu(
     path: FilePath,  # A CoNLL-U or CoNLL-X file
     label: str | None = "deprel",  # The column that labels each node, such as "upos"; `None` for no labels
+    encoding: str = "utf-8",  # As for `open`
 ) -> list[Tree]:
     "The dependency trees of a file, in order."
     if label is not None and label not in _COLUMNS:
         raise ValueError(f"label is one of the columns {', '.join(_COLUMNS)}, or None, not {label!r}.")
     with naming_file(path):
-        return _conllu_trees(decode(Path(path).read_bytes()), label)
+        return _conllu_trees(decode(Path(path).read_bytes(), encoding), label)
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #c6ce1c13
-def _filled_lines(path: FilePath) -> list[tuple[int, str]]:
+# %% ../../../nbs/api/tree/files/formats.ipynb #9608e590
+def _filled_lines(path: FilePath, encoding: str) -> list[tuple[int, str]]:
     with naming_file(path):
-        lines = [(n, line.strip(" \t")) for n, line in enumerate(decode(Path(path).read_bytes()).split("\n"), 1)]
+        text = decode(Path(path).read_bytes(), encoding)
+        lines = [(number, line.strip(" \t")) for number, line in enumerate(text.split("\n"), 1)]
         if not any(line for _, line in lines):
             raise LineError(1, "it is empty")
     return [(number, line) for number, line in lines if line]
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #601c2a6f
+# %% ../../../nbs/api/tree/files/formats.ipynb #89ab95f0
 def read_parent_trees(
     parents: FilePath,  # A file with each tree's parent numbers on one line
     sentences: FilePath,  # A file with each tree's words on one line
     labels: FilePath | None = None,  # A file with one label for each node or for the root alone; `_` or `#` is none
+    encoding: str = "utf-8",  # As for `open`
 ) -> list[Tree]:
     "The trees that files of parents, words and labels describe together."
     paths = [parents, sentences] if labels is None else [parents, sentences, labels]
-    files = [_filled_lines(path) for path in paths]
+    files = [_filled_lines(path, encoding) for path in paths]
     for path, lines in zip(paths, files, strict=True):
         if len(lines) != len(files[0]):
             unmatched = max(lines, files[0], key=len)[min(len(lines), len(files[0]))][0]

@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['read_sst']
 
-# %% ../../../nbs/api/tree/files/sst.ipynb #a6a84c8b
+# %% ../../../nbs/api/tree/files/sst.ipynb #585f1891
 import hashlib
-import os
-import tempfile
 import zipfile
 import zlib
 from http.client import HTTPException
 from pathlib import Path
-from urllib.request import urlopen
 
 from fastai.data.external import fastai_path
+from torch.hub import download_url_to_file
 
 from fastsparana.tree.files.formats import FilePath, bracket_trees, decode, naming_file
 from fastsparana.tree.tree import Tree
@@ -24,28 +22,17 @@ SST_URL = "https://nlp.stanford.edu/sentiment/trainDevTestTrees_PTB.zip"
 SST_SHA256 = "5c613a4f673fc74097d523a2c83f38e0cc462984d847b82c7aaf36b01cbbbfcc"
 _ARCHIVE = "trainDevTestTrees_PTB.zip"
 _SPLITS = ("train.txt", "dev.txt", "test.txt")
-_MAX_BYTES = 2**24
 _POLARITY = {"0": "negative", "1": "negative", "2": None, "3": "positive", "4": "positive"}
 
-# %% ../../../nbs/api/tree/files/sst.ipynb #a8d41a4c
-def _is_intact(data: bytes) -> bool:
-    return hashlib.sha256(data).hexdigest() == SST_SHA256
-
-
+# %% ../../../nbs/api/tree/files/sst.ipynb #124ee04d
 def _cached_archive() -> Path:
     target = Path(fastai_path("archive")) / _ARCHIVE
-    if target.is_file() and _is_intact(target.read_bytes()):
+    if target.is_file() and hashlib.sha256(target.read_bytes()).hexdigest() == SST_SHA256:
         return target
     try:
-        with urlopen(SST_URL, timeout=30) as response:
-            data = response.read(_MAX_BYTES)
-        if not _is_intact(data):
-            raise OSError(f"its SHA-256 is not {SST_SHA256}")
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            (Path(folder) / _ARCHIVE).write_bytes(data)
-            os.replace(Path(folder) / _ARCHIVE, target)
-    except (OSError, HTTPException) as error:
+        download_url_to_file(SST_URL, str(target), hash_prefix=SST_SHA256, progress=False)
+    except (OSError, HTTPException, RuntimeError) as error:
         raise OSError(
             f"Could not download the Stanford Sentiment Treebank ({error}). Fetch {SST_URL} and save it as {target}, "
             "or pass its path."

@@ -5,8 +5,11 @@
 # %% auto #0
 __all__ = ['WordVectors', 'read_word_vectors']
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #d850dcda
+# %% ../../../nbs/api/tree/files/vectors.ipynb #6e7e9b14
+import fileinput
+import os
 import re
+import zlib
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from statistics import mode
@@ -17,7 +20,7 @@ import torch
 from torch import Tensor
 
 from fastsparana.tree.files.brackets import LineError, read_word
-from fastsparana.tree.files.formats import FilePath, naming_file
+from fastsparana.tree.files.formats import FilePath, naming_file, wrong_encoding
 from fastsparana.tree.loading.batch import WordVocab
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #756dea1b
@@ -52,70 +55,118 @@ class WordVectors:
         numbers = [number for number, word in enumerate(vocab.words) if word in rows]
         return torch.tensor(numbers, dtype=torch.int64), self.matrix[[rows[vocab.words[each]] for each in numbers]]
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #6ee58c89
-def _filled_lines(path: FilePath) -> Iterator[tuple[int, str]]:
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(file, 1):
-            if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                raise LineError(number, "the text is not UTF-8. If this is word2vec's binary format, save it as text")
-            if line.strip():
-                yield number, line.replace("\t", " ").strip(" \n")
+# %% ../../../nbs/api/tree/files/vectors.ipynb #3c765156
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_CUT_CHARACTER = re.compile("[\udcc2-\udcf4][\udc80-\udcbf]{0,2}$")
+_NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
+_WORD_COLUMNS = ("", "word", "words", "token", "tokens", "term", "index", "key", "vocab")
 
 
-def _is_number(text: str) -> bool:
-    return re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text) is not None
+def _filled_lines(path: FilePath, encoding: str) -> Iterator[tuple[int, str]]:
+    number = 0
+    with fileinput.hook_compressed(os.fspath(path), "r", encoding=encoding, errors="surrogateescape") as file:
+        try:
+            for number, line in enumerate(file, 1):
+                if (line := line.removeprefix("\ufeff") if number == 1 else line).strip():
+                    yield number, line.replace("\t", " ").rstrip(" \n")
+        except (EOFError, OSError, UnicodeError, zlib.error) as error:
+            raise LineError(number + 1, f"it cannot be read from here on: {error}") from None
 
 
 def _count_numbers(line: str) -> int:
-    fields = re.split(" +", line)[1:]
-    return next((i for i, field in enumerate(reversed(fields)) if not _is_number(field)), len(fields))
+    fields = re.split(" +", line.lstrip(" "))[1:]
+    return next((i for i, field in enumerate(reversed(fields)) if not _NUMBER.fullmatch(field)), len(fields))
+
+
+def _names_columns(lines: list[tuple[int, str]], size: int) -> bool:
+    "Whether the first line is a table's heading, with or without a name for the words."
+    (number, first), rest = lines[0], lines[1:]
+    label, *names = ["", *fields] if len(fields := first.split()) == size else fields
+    if len(names) != size or not rest:
+        return False
+    if not any(map(_NUMBER.fullmatch, names)):
+        return not {"nan", "inf", "-inf"} & set(map(str.lower, names))
+    counts_up = any(names == [str(start + i) for i in range(size)] for start in (0, 1))
+    if not (counts_up and any("." in line.rpartition(" ")[2] for _, line in rest)):
+        return False
+    if label.lower() not in _WORD_COLUMNS and size > 2:
+        raise LineError(
+            number, f"this may name the columns or give the vector of {label!r}. Delete it, or write 1 as 1.0"
+        )
+    return label.lower() in _WORD_COLUMNS
 
 
 def _word_and_numbers(line: str, size: int) -> tuple[str, list[str]]:
     word, *numbers = (re.sub(" +", " ", line) if "  " in line else line).rsplit(" ", size)
     if len(numbers) < size:
         raise ValueError(f"there are {len(numbers)} numbers, where the other words have {size}")
-    if " " in word and "." in (last := word.rpartition(" ")[2]) and _is_number(last):
-        raise ValueError(f"there are more than the {size} numbers that the other words have")
-    return word, numbers
+    return word.lstrip(" ") or " ", numbers
 
 
-def _vector(numbers: list[str]) -> Any:
+def _is_wanted(word: str, keep: Container[str] | None, encoding: str) -> bool:
+    "A word that cannot be read is wanted if it may be one of `keep`, so that it is refused and not missed."
+    if keep is None or word in keep or _unescaped(word) in keep:
+        return True
+    if word.isascii():
+        return " " in word and word.partition(" ")[0] in keep and _has_stray_number(word)
+    return bool(_UNDECODED.search(word)) and word.encode(encoding, "surrogateescape").decode("latin-1") in keep
+
+
+def _has_stray_number(word: str) -> bool:
+    return " " in word and "." in (last := word.rpartition(" ")[2]) and bool(_NUMBER.fullmatch(last))
+
+
+def _checked(word: str, numbers: list[str]) -> tuple[str, Any]:
+    if len(word) > 40 or not word[:-1].isascii():  # one stray byte after a short word is more likely Latin-1
+        word = _CUT_CHARACTER.sub("\ufffd", word)
+    if _UNDECODED.search(word):
+        raise ValueError("the word cannot be decoded")
+    if _has_stray_number(word):
+        raise ValueError(f"there are more than the {len(numbers)} numbers that the other words have")
     with np.errstate(over="ignore"):
         vector = np.array(numbers, np.float32)
     if not np.isfinite(vector).all():
         raise ValueError("a number is NaN or infinite")
-    return vector
+    return word, vector
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #81f97340
+
+def _refusal(number: int, line: str, problem: str, encoding: str) -> LineError:
+    if _UNDECODED.search(line) or "\0" in line:
+        problem = f"{wrong_encoding(encoding)}. If this is word2vec's binary format, save it as text"
+    return LineError(number, problem)
+
+# %% ../../../nbs/api/tree/files/vectors.ipynb #faf3f75d
 def read_word_vectors(
-    path: FilePath,  # A GloVe text file, or a word2vec or fastText one with its header
+    path: FilePath,  # A GloVe text file, or a word2vec or fastText one with its header; it may be .gz or .bz2
     keep: Container[str] | None = None,  # If given, only these words are loaded: `dls.word_vocab`, say
+    encoding: str = "utf-8",  # As for `open`
 ) -> WordVectors:
     "The vectors of a text file. Words may hold spaces: a line's last fields are its numbers."
-    words, rows = [], []
+    entries = []
     with naming_file(path):
-        lines = _filled_lines(path)
+        lines = _filled_lines(path, encoding)
         first = list(islice(lines, 100))
         if not first:
             raise LineError(1, "it is empty")
-        header = re.fullmatch(r"(\d+) +(\d+)", first[0][1])
-        if header:
+        if header := re.fullmatch(r" *(\d+) +(\d+)", first[0][1]):
+            if len(header[1]) > 12 or len(header[2]) > 7:
+                raise LineError(first[0][0], "the header announces more words or numbers than a file can hold")
             size, first = int(header[2]), first[1:]
         else:
             # Most words hold no number after a space, and a tie goes to the smaller size for the same reason.
-            size = mode(sorted(_count_numbers(line) for _, line in first))
+            size = mode(sorted(filter(None, (_count_numbers(line) for _, line in first))) or [0])
+            first = first[bool(size) and _names_columns(first, size) :]
         if not size:
-            raise LineError(first[0][0] if first else 1, "a word and then its numbers should follow, between spaces")
-        count = number = 0
+            raise _refusal(*[*first, (1, "")][0], "a word and then its numbers should follow, between spaces", encoding)
+        count, number, word = 0, 1, ""
         for count, (number, line) in enumerate(chain(first, lines), 1):  # noqa: B007
             try:
                 word, numbers = _word_and_numbers(line, size)
-                if keep is None or word in keep or _unescaped(word) in keep:
-                    rows.append(_vector(numbers))
-                    words.append(word)
+                if _is_wanted(word, keep, encoding):
+                    entries.append(_checked(word, numbers))
             except ValueError as error:
-                raise LineError(number, str(error)) from None
-        if header and count != int(header[1]):
-            raise LineError(max(number, 1), f"the file ends after {count} words, and its header announces {header[1]}")
-    return WordVectors(words, np.array(rows, np.float32).reshape(-1, size))
+                raise _refusal(number, line, str(error), encoding) from None
+        if header and int(header[1]) not in (count, count - (word == "<unk>")):
+            raise LineError(number, f"the file ends after {count} words, and its header announces {header[1]}")
+    matrix = np.array([vector for _, vector in entries], np.float32).reshape(-1, size)
+    return WordVectors([word for word, _ in entries], matrix)

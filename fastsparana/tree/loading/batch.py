@@ -195,7 +195,7 @@ class EncodedTrees:
         words = list(chain.from_iterable(tree.node_words for tree in trees))
         numbers = {word: -1 if word is None else number(word) for word in set(words)}
         self.words = np.fromiter(map(numbers.__getitem__, words), np.int32, len(words))
-        self.levels = np.fromiter(chain.from_iterable(tree._nodes.levels() for tree in trees), np.int32, len(words))
+        self.levels = np.fromiter(chain.from_iterable(tree.nodes.levels() for tree in trees), np.int32, len(words))
         parents = np.fromiter(chain.from_iterable(tree.parents for tree in trees), np.int32, len(words))
         in_tree = np.arange(len(words)) - np.repeat(self.starts[:-1], sizes)
         self.steps_up = np.where(parents < 0, 0, parents - in_tree).astype(np.int32)
