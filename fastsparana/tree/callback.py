@@ -5,24 +5,27 @@
 # %% auto #0
 __all__ = ['TreeCallback']
 
-# %% ../../nbs/api/tree/callback.ipynb #b051cc81
+# %% ../../nbs/api/tree/callback.ipynb #8d0b9fa4
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.core import TrainEvalCallback
+from fastai.callback.preds import MCDropoutCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
+from fastai.learner import AvgMetric
+from fastai.metrics import AccumMetric
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.core.overrides import override_attribute
 from fastsparana.tree.loading.batch import NodeLabels
-from fastsparana.tree.metrics import mean_of_members
-from fastsparana.tree.network.model import TreeModel
+from fastsparana.tree.metrics import OnLabelledRoots, mean_of_members
+from fastsparana.tree.network.model import TreeModel, tree_models_in
 from fastsparana.tree.optimizer import Adagrad
 
 # %% ../../nbs/api/tree/callback.ipynb #6fcaf4cd
@@ -51,12 +54,39 @@ def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
     for values in entries:
         values.mul_(scale)
 
-# %% ../../nbs/api/tree/callback.ipynb #a6d898df
+# %% ../../nbs/api/tree/callback.ipynb #2041a660
 class TreeCallback(ScopedCallback):
     "Shows fastai the roots of each batch, and gives `Adagrad` only the word vectors in use."
 
-    order = TrainEvalCallback.order - 15  # before anything reads the predictions, an ensemble included
+    order, in_side_passes = orders.TREE, True
     node_results: tuple[Tensor, NodeLabels] | None = None  # the last batch's scores and labels for every node
+
+    def on_join(self) -> None:
+        self.replace_on_learner("freeze_to", self.freeze_around_vectors)
+        self.before_fit()
+
+    def freeze_around_vectors(self, n: int) -> None:
+        "`Learner.freeze_to`, which `unfreeze` and `fine_tune` call, except for vectors that were given as frozen."
+        models = tree_models_in(self.learn.model)
+        for model in models:
+            model.holds_vectors &= not any(each.requires_grad for each in model.embedding.parameters())
+        type(self.learn).freeze_to(self.learn, n)
+        for model in models:
+            if model.holds_vectors:
+                model.embedding.requires_grad_(False)
+
+    def before_fit(self) -> None:
+        for i, metric in enumerate(metrics := self.learn.metrics):
+            if isinstance(metric, AvgMetric | AccumMetric):
+                metrics[i] = OnLabelledRoots(metric)
+
+    @contextmanager
+    def during_validate(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if any(isinstance(each, MCDropoutCallback) for each in self.learn.cbs):  # it looks for dropout modules
+                for model in tree_models_in(self.learn.model):
+                    stack.enter_context(override_attribute(model, "training", True))
+            yield
 
     @contextmanager
     def during_train(self) -> Iterator[None]:

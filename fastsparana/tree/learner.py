@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['tree_model', 'tree_learner_args', 'tree_learner']
 
-# %% ../../nbs/api/tree/learner.ipynb #03d8f2ae
+# %% ../../nbs/api/tree/learner.ipynb #1ee251d9
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
-from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.transforms import get_c
 from fastai.learner import Learner
@@ -21,7 +21,8 @@ from fastcore.basics import patch
 from fastcore.foundation import L
 from torch import nn
 
-from fastsparana.core.members import module_tree
+from fastsparana.core.learner.dispatch import call_event
+from fastsparana.core.overrides import evaluating
 from fastsparana.tree.callback import TreeCallback
 from fastsparana.tree.files.vectors import WordVectors
 from fastsparana.tree.loading.batch import TreeBatch, moved_together
@@ -32,11 +33,9 @@ from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
 
-_BATCH_EVENTS = {
-    f"{when}_{stage}" for when in ("before", "after") for stage in ("batch", "backward", "step", "pred", "loss")
-}
+_ANNOTATING = threading.RLock()
 
-# %% ../../nbs/api/tree/learner.ipynb #f93d071c
+# %% ../../nbs/api/tree/learner.ipynb #1ef53cd8
 @dataclass(frozen=True)
 class _Recipe:
     "A cell's defaults, chosen on the treebank's development split."
@@ -81,17 +80,18 @@ def _recipe(cell: Any) -> _Recipe:
 
 
 def _words_and_rest(model: nn.Module) -> list[list[nn.Parameter]]:
-    words = list(module_tree(model).get_submodule("embedding").parameters())
+    tables = [each for name, each in model.named_modules() if name.rpartition(".")[2] == "embedding"]
+    words = list(nn.ModuleList(tables).parameters())
     return [words, [each for each in model.parameters() if not any(each is word for word in words)]]
 
-# %% ../../nbs/api/tree/learner.ipynb #a73d1471
+# %% ../../nbs/api/tree/learner.ipynb #b2511a1e
 def tree_model(
     dls: DataLoaders,  # Made with a `TreeBlock`
     cell: str | nn.Module = "lstm",  # "rnn", "rntn", "lstm", "child_sum", or a module
     emb_sz: int | None = None,  # Size of a word's vector
     hidden_sz: int | None = None,  # Size of a node's state
     vectors: WordVectors | None = None,  # Pretrained word vectors; by default they are random
-    freeze_vectors: bool = False,  # Whether the word vectors stay as they are
+    freeze_vectors: bool = False,  # Whether the word vectors stay as they are, even through `fine_tune`
     dropout: float | None = None,  # Dropout on the states that the classifier reads
     emb_dropout: float | None = None,  # Dropout on the word vectors
     n_out: int | None = None,  # Number of outputs; by default what `dls` has
@@ -124,6 +124,7 @@ def tree_model(
         with torch.no_grad():
             model.embedding.weight.mul_(rows.square().mean().sqrt() / recipe.emb_std)[numbers] = rows
     model.embedding.requires_grad_(not freeze_vectors)
+    model.holds_vectors = bool(freeze_vectors)
     return model
 
 # %% ../../nbs/api/tree/learner.ipynb #405d7383
@@ -143,24 +144,11 @@ def tree_learner_args(
         defaults |= {"opt_func": partial(Adagrad, **options), "lr": recipe.lr}
     return defaults | kwargs | {"cbs": [TreeCallback(), *L(kwargs.get("cbs"))]}
 
-# %% ../../nbs/api/tree/learner.ipynb #79bfcbe4
+# %% ../../nbs/api/tree/learner.ipynb #c9fb6120
 class TreeLearner(Learner):
     "A `Learner` without the look-ups that would take a third of an RvNN's step."
 
-    def __call__(self, event_name: Any) -> None:
-        if not (isinstance(event_name, str) and event_name in _BATCH_EVENTS):
-            super().__call__(event_name)
-            return
-        # fastai looks for each event that a callback lacks on the Learner, and then on the model.
-        listening = [
-            each
-            for each in self.cbs.items
-            if event_name in vars(each)
-            or hasattr(each.__class__, event_name)
-            or each.__class__.__call__ is not Callback.__call__
-        ]
-        for callback in sorted(listening, key=attrgetter("order")):
-            callback(event_name)
+    __call__ = call_event
 
     def _set_device(self, batch: Any) -> Any:
         if not isinstance(batch[0], TreeBatch):
@@ -183,7 +171,7 @@ def tree_learner(
     model = tree_model(dls, cell, emb_sz, hidden_sz, **{name: kwargs.pop(name) for name in for_model})
     return TreeLearner(dls, model, **tree_learner_args(cell, **kwargs))
 
-# %% ../../nbs/api/tree/learner.ipynb #c409244d
+# %% ../../nbs/api/tree/learner.ipynb #72e0d4ff
 @patch
 def annotate(
     self: Learner,
@@ -194,15 +182,14 @@ def annotate(
         raise TypeError("annotate needs a Learner that classifies trees.")
     is_single = isinstance(trees, Tree | str)
     items = [trees] if isinstance(trees, Tree | str) else list(trees)
-    modes = {module: module.training for module in self.model.modules()}
     annotated = []
-    try:
+    with _ANNOTATING, torch.no_grad(), ExitStack() as stack:
+        # `predict` holds this lock, maybe in this very thread. It needs evaluation mode, and leaves the model in it.
+        if self.lock.acquire(blocking=False):
+            stack.callback(self.lock.release)
+            stack.enter_context(evaluating(self.model))
         self.model.eval()
-        with torch.no_grad():
-            for batch, *_ in self.dls.test_dl(items, num_workers=0) if items else ():
-                scores = mean_of_members(self.model(replace(batch, every_node=True)))
-                annotated += labelled_trees(batch.trees, scores.argmax(-1), self.dls.vocab)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+        for batch, *_ in self.dls.test_dl(items, num_workers=0) if items else ():
+            scores = mean_of_members(self.model(replace(batch, every_node=True)))
+            annotated += labelled_trees(batch.trees, scores.argmax(-1), self.dls.vocab)
     return annotated[0] if is_single else annotated

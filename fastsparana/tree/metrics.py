@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['root_accuracy', 'node_accuracy', 'TreeLoss']
 
-# %% ../../nbs/api/tree/metrics.ipynb #2b2235d3
+# %% ../../nbs/api/tree/metrics.ipynb #9d3963a3
+from copy import copy
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fastai.learner import Metric
+from fastcore.basics import GetAttr
 from torch import Tensor
 
 from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels
@@ -48,7 +50,7 @@ class TreeLoss:
     def decodes(self, scores: Tensor) -> Tensor:
         return scores.argmax(-1)
 
-# %% ../../nbs/api/tree/metrics.ipynb #48476c2e
+# %% ../../nbs/api/tree/metrics.ipynb #9d4fd285
 def mean_of_members(logits: Tensor) -> Tensor:
     "Scores whose softmax is the mean probability, if `logits` has an ensemble's axis. Diverged members are left out."
     return logits.log_softmax(-1).nan_to_num(-torch.inf).logsumexp(1) if logits.ndim == 3 else logits
@@ -76,6 +78,8 @@ class _Accuracy(Metric):
         return torch.stack([(predicted == target).sum(), (target != NO_LABEL).sum()])
 
     def __call__(self, scores: Tensor, target: NodeLabels | Tensor) -> Tensor:
+        if self.every_node and not isinstance(target, NodeLabels):
+            raise TypeError("node_accuracy needs NodeLabels. get_preds gives only the roots: use learn.validate().")
         correct, labelled = self._counts(scores, target)
         return correct / labelled
 
@@ -96,6 +100,43 @@ class _Accuracy(Metric):
     @property
     def value(self) -> float | None:
         return self.correct / self.labelled if self.labelled else None
+
+# %% ../../nbs/api/tree/metrics.ipynb #038b8ecc
+class _LabelledView(GetAttr):
+    "A Learner whose batch has only the rows at `kept`."
+
+    def __init__(self, learn: Any, kept: Tensor) -> None:
+        self.default, self.pred, self.yb = learn, learn.pred[kept], (learn.yb[0][kept],)
+        self.y = self.yb[0]
+
+
+class OnLabelledRoots(GetAttr, Metric):
+    "One of fastai's metrics, which would take a root without a label for a mistake."
+
+    def __init__(self, metric: Metric) -> None:
+        self.default = metric
+
+    def __copy__(self) -> "OnLabelledRoots":
+        return OnLabelledRoots(copy(self.default))
+
+    def reset(self) -> None:
+        self.default.reset()
+
+    def accumulate(self, learn: Any) -> None:
+        target = learn.yb[0]
+        are_classes = len(learn.yb) == 1 and torch.is_tensor(target) and target.dtype == torch.int64
+        if not (are_classes and target.ndim == 1) or (kept := target.as_subclass(Tensor) != NO_LABEL).all():
+            self.default.accumulate(learn)
+        elif kept.any():
+            self.default.accumulate(_LabelledView(learn, kept))
+
+    @property
+    def name(self) -> str:
+        return self.default.name
+
+    @property
+    def value(self) -> Any:
+        return self.default.value
 
 # %% ../../nbs/api/tree/metrics.ipynb #a336f005
 root_accuracy = _Accuracy(every_node=False)

@@ -99,11 +99,29 @@ def test_an_interrupted_fit_leaves_nothing_behind():
     assert "before_step" not in vars(learn.gradient_clip)
 
 
-def test_freezing_holds_the_word_vectors_and_fine_tune_frees_them():
-    learn = small_learner(freeze_vectors=True)
+def test_a_subclass_with_its_own_events_does_not_inherit_the_claim_to_read_sparse_gradients():
+    class Claims(Layouts):
+        reads_sparse_gradients = True
+
+    class Overrides(Claims):
+        def before_step(self):
+            super().before_step()
+
+    for layouts, sparse in ((Claims(), True), (Overrides(), False)):
+        small_learner().fit(1, cbs=layouts)
+        assert layouts.seen == {sparse}
+
+
+@pytest.mark.parametrize("given_frozen", [False, True])
+def test_fine_tune_trains_the_word_vectors_unless_they_were_given_as_frozen(given_frozen):
+    learn = small_learner(freeze_vectors=given_frozen)
     words, head = learn.model.embedding.weight.clone(), learn.model.head.weight.clone()
+    learn.freeze()
     learn.fit(1)
     assert torch.equal(learn.model.embedding.weight, words)
     assert not torch.equal(learn.model.head.weight, head)
+    learn.fine_tune(1, 0.05)
+    assert torch.equal(learn.model.embedding.weight, words) == given_frozen
+    learn.model.embedding.requires_grad_(True)
     learn.fine_tune(1, 0.05)
     assert not torch.equal(learn.model.embedding.weight, words)

@@ -53,6 +53,8 @@ def test_each_form_gives_the_same_vectors(text):
         ("a,1.0,2.0\n", "line 1: a word and then its numbers"),
         ("\n", "line 1: it is empty"),
         ("dog 0 1 2\na 0.5 0.5 0.5\n", "line 1: this may name the columns"),
+        ("0.5\t1.5\n-0.5\t2.5\n", "line 1: the lines hold only numbers"),
+        ("a \u22120.5 1.5\nb \u22121.5 0.5\n", "line 1: .*convert"),
         ("a nan nan\nb 0.5 0.5\n", "line 1: .*NaN"),
         (f"1 {10**25}\na 0.1 0.2\n", "line 1: the header"),
         (f"{'9' * 5000} 2\na 0.1 0.2\n", "line 1: the header"),
@@ -103,6 +105,13 @@ def test_an_odd_word_costs_no_other(line, word, header):
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
 def test_another_encoding(encoding):
     assert read_word_vectors(saved("été 0.5\n".encode(encoding)), encoding=encoding).words == ["été"]
+
+
+@pytest.mark.parametrize(("written", "known"), [("caf\u00e9", "cafe\u0301"), ("cafe\u0301", "caf\u00e9")])
+def test_accents_match_whether_composed_or_not(written, known):
+    vocab = WordVocab([known])
+    numbers, rows = read_word_vectors(saved(f"{written} 0.5\n"), keep=vocab).rows_for(vocab)
+    assert (numbers.tolist(), rows.tolist()) == ([vocab.number(written)], [[0.5]])
 
 
 def test_gloves_header_does_not_count_its_unknown_word():

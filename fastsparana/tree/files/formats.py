@@ -19,14 +19,14 @@ from fastsparana.tree.tree import Tree
 
 FilePath = str | PathLike[str]
 
-# %% ../../../nbs/api/tree/files/formats.ipynb #e36f6145
+# %% ../../../nbs/api/tree/files/formats.ipynb #ebc93c50
 @contextmanager
 def naming_file(name: object) -> Iterator[None]:
     "Add the file's name to a `LineError`."
     try:
         yield
     except LineError as error:
-        raise ValueError(f"{name}, {error}.") from None
+        raise ValueError(f"{name}, {str(error).removesuffix('.')}.") from None
 
 
 @contextmanager

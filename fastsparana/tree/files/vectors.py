@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WordVectors', 'read_word_vectors']
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #6e7e9b14
+# %% ../../../nbs/api/tree/files/vectors.ipynb #2e0db117
 import fileinput
 import os
 import re
@@ -14,6 +14,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from statistics import mode
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ def _unescaped(word: str) -> str:
     "Vectors trained on the treebank's tokens have -LRB- or, if uncased, -lrb- for a bracket."
     return read_word(word.upper() if len(word) == 5 and word[0] == word[-1] == "-" and word[3] == "b" else word)
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #e5b0965b
+# %% ../../../nbs/api/tree/files/vectors.ipynb #95c56810
 class WordVectors:
     "Words, and a matrix with a row for each."
 
@@ -47,18 +48,19 @@ class WordVectors:
 
     def rows_for(self, vocab: WordVocab) -> tuple[Tensor, Tensor]:
         "The numbers in `vocab` of the words that have vectors, and those vectors. The exact spelling comes first."
-        spellings = list(map(_unescaped, self.words))
+        spellings = [normalize("NFC", _unescaped(word)) for word in self.words]
         rows: dict[str, int] = {}
         for forms in (self.words, spellings, [word.lower() for word in spellings] if vocab.lower else []):
             for row, form in enumerate(forms):
                 rows.setdefault(form, row)
-        numbers = [number for number, word in enumerate(vocab.words) if word in rows]
-        return torch.tensor(numbers, dtype=torch.int64), self.matrix[[rows[vocab.words[each]] for each in numbers]]
+        found = [rows.get(word, rows.get(normalize("NFC", word))) for word in vocab.words]
+        numbers = [number for number, row in enumerate(found) if row is not None]
+        return torch.tensor(numbers, dtype=torch.int64), self.matrix[[row for row in found if row is not None]]
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #3c765156
+# %% ../../../nbs/api/tree/files/vectors.ipynb #60220920
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _CUT_CHARACTER = re.compile("[\udcc2-\udcf4][\udc80-\udcbf]{0,2}$")
-_NUMBER = re.compile(r"[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
+_NUMBER = re.compile(r"[-+\u2212]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
 _WORD_COLUMNS = ("", "word", "words", "token", "tokens", "term", "index", "key", "vocab")
 
 
@@ -112,8 +114,12 @@ def _is_wanted(word: str, keep: Container[str] | None, encoding: str) -> bool:
     return bool(_UNDECODED.search(word)) and word.encode(encoding, "surrogateescape").decode("latin-1") in keep
 
 
+def _is_fraction(text: str) -> bool:
+    return "." in text and bool(_NUMBER.fullmatch(text))
+
+
 def _has_stray_number(word: str) -> bool:
-    return " " in word and "." in (last := word.rpartition(" ")[2]) and bool(_NUMBER.fullmatch(last))
+    return " " in word and _is_fraction(word.rpartition(" ")[2])
 
 
 def _checked(word: str, numbers: list[str]) -> tuple[str, Any]:
@@ -135,7 +141,7 @@ def _refusal(number: int, line: str, problem: str, encoding: str) -> LineError:
         problem = f"{wrong_encoding(encoding)}. If this is word2vec's binary format, save it as text"
     return LineError(number, problem)
 
-# %% ../../../nbs/api/tree/files/vectors.ipynb #faf3f75d
+# %% ../../../nbs/api/tree/files/vectors.ipynb #2deab792
 def read_word_vectors(
     path: FilePath,  # A GloVe text file, or a word2vec or fastText one with its header; it may be .gz or .bz2
     keep: Container[str] | None = None,  # If given, only these words are loaded: `dls.word_vocab`, say
@@ -158,6 +164,8 @@ def read_word_vectors(
             first = first[bool(size) and _names_columns(first, size) :]
         if not size:
             raise _refusal(*[*first, (1, "")][0], "a word and then its numbers should follow, between spaces", encoding)
+        if len(first) > 1 and not header and all(_is_fraction(line.split()[0]) for _, line in first):
+            raise LineError(first[0][0], "the lines hold only numbers. Pass them with their words to WordVectors")
         count, number, word = 0, 1, ""
         for count, (number, line) in enumerate(chain(first, lines), 1):  # noqa: B007
             try:

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['WordVocab', 'TreeBatch', 'NodeLabels']
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #38974106
+# %% ../../../nbs/api/tree/loading/batch.ipynb #e762bb92
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Any, Self
+from unicodedata import normalize
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ Indices = NDArray[np.int64]
 NO_LABEL = -100  # what torch's losses ignore
 UNKNOWN_WORD = "xxunk"
 
-# %% ../../../nbs/api/tree/loading/batch.ipynb #b9ca3f9a
+# %% ../../../nbs/api/tree/loading/batch.ipynb #80f11a02
 class WordVocab:
     "Numbers words. Number 0 stands for every word that is not listed."
 
@@ -37,8 +38,9 @@ class WordVocab:
         self._numbers = {word: number for number, word in enumerate(self.words)}
 
     def number(self, word: str) -> int:
-        "The row of `word` in the embedding."
-        return self._numbers.get(word.lower() if self.lower else word, 0)
+        "The row of `word` in the embedding, whether its accents are composed or not."
+        word, find = word.lower() if self.lower else word, self._numbers.get
+        return find(word) or find(normalize("NFC", word)) or find(normalize("NFD", word), 0)
 
     def __len__(self) -> int:
         return len(self.words)

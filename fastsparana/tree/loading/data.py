@@ -5,26 +5,30 @@
 # %% auto #0
 __all__ = ['TreeBlock', 'NodeLabelsBlock', 'TreeDataLoaders']
 
-# %% ../../../nbs/api/tree/loading/data.ipynb #8d3ee62b
+# %% ../../../nbs/api/tree/loading/data.ipynb #0693f61f
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from fastai.data.block import CategoryBlock, DataBlock, TransformBlock
+from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock, TransformBlock
 from fastai.data.core import DataLoaders
 
 from fastsparana.tree.files.formats import FilePath
 from fastsparana.tree.files.sst import read_sst
 from fastsparana.tree.loading.batch import WordVocab
 from fastsparana.tree.loading.loader import TreeDL
-from fastsparana.tree.loading.transforms import TreeClasses, TreeWords
+from fastsparana.tree.loading.transforms import RootScore, TreeClasses, TreeWords, are_scores
 from fastsparana.tree.tree import Tree
 
-# %% ../../../nbs/api/tree/loading/data.ipynb #5620c32b
+# %% ../../../nbs/api/tree/loading/data.ipynb #c749d9d8
 def _new_each_time(transform: Callable[[], Any]) -> type:
     "fastai instantiates a class for each `Datasets`. One shared transform would share its vocabulary."
     return type("TransformFactory", (), {"__new__": lambda _: transform()})
+
+
+def _only_roots_have_scores(trees: Sequence[Tree]) -> bool:
+    return not any(any(tree.labels[:-1]) for tree in trees) and are_scores(tree.label for tree in trees)
 
 # %% ../../../nbs/api/tree/loading/data.ipynb #8bedcbc1
 class TreeBlock(TransformBlock):
@@ -52,7 +56,7 @@ class NodeLabelsBlock(TransformBlock):
     ) -> None:
         super().__init__(type_tfms=[_new_each_time(partial(TreeClasses, None if vocab is None else list(vocab)))])
 
-# %% ../../../nbs/api/tree/loading/data.ipynb #4a2db793
+# %% ../../../nbs/api/tree/loading/data.ipynb #9f0f8e42
 class TreeDataLoaders(DataLoaders):
     "`DataLoaders` made from lists of trees. The test split, if there is one, is `dls.test` or `dls[2]`."
 
@@ -69,7 +73,7 @@ class TreeDataLoaders(DataLoaders):
         val_bs: int | None = None,  # Trees in any other batch; by default 256, or `bs` if that is more
         **kwargs: Any,  # Passed to `DataBlock.dataloaders`
     ) -> "TreeDataLoaders":
-        "Loaders for trees that carry their labels."
+        "Loaders for trees that carry their labels. Roots' scores such as 3.7 are numbers to predict, not classes."
         if not len(train):
             raise ValueError("There are no training trees.")
         trees: list[Tree] = []
@@ -77,11 +81,16 @@ class TreeDataLoaders(DataLoaders):
         for split in (train, valid) if test is None else (train, valid, test):
             splits.append(list(range(len(trees), len(trees) + len(split))))
             trees += split
-        labels = CategoryBlock(classes, sort=classes is None) if root_only else NodeLabelsBlock(classes)
-        options = {"get_y": attrgetter("label")} if root_only else {}
+        root_only = root_only or (classes is None and _only_roots_have_scores(train))
+        if not root_only:
+            labels, get_y = NodeLabelsBlock(classes), None
+        elif classes is None and are_scores(tree.label for tree in train):
+            labels, get_y = RegressionBlock(), RootScore()
+        else:
+            labels, get_y = CategoryBlock(classes, sort=classes is None), attrgetter("label")
         # The trees are not the source, since fastai would spell them all out for a message that it does not print.
         data = DataBlock(
-            (block or TreeBlock(), labels), get_items=lambda _: trees, splitter=lambda _: splits, **options
+            (block or TreeBlock(), labels), get_items=lambda _: trees, splitter=lambda _: splits, get_y=get_y
         )
         dls = data.dataloaders(None, bs=bs, val_bs=val_bs or max(bs, 256), **kwargs)
         return cls(*dls.loaders, path=dls.path, device=dls.device)

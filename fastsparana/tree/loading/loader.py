@@ -5,16 +5,14 @@
 # %% auto #0
 __all__ = ['TreeDL']
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #38a2f799
-import warnings
+# %% ../../../nbs/api/tree/loading/loader.ipynb #fccf441e
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.core import Datasets, TfmdDL
-from fastai.data.load import DataLoader, fa_collate
+from fastai.data.core import TfmdDL
+from fastai.data.load import DataLoader
 from fastai.data.transforms import Category, ToTensor
 from fastai.interpret import plot_top_losses
 from fastai.torch_core import to_cpu
@@ -22,106 +20,27 @@ from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastsparana.tree.loading.batch import NO_LABEL, EncodedTrees, Indices, NodeLabels, TreeBatch, moved_together
-from fastsparana.tree.loading.transforms import TreeClasses, TreeWords
+from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels, TreeBatch, moved_together
+from fastsparana.tree.loading.encoding import EncodedItems, encode, transform_of, with_targets
+from fastsparana.tree.loading.transforms import TreeClasses
 from fastsparana.tree.plots import show_trees
 from fastsparana.tree.tree import Tree
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #f4af63a3
-def _find(items: Any, kind: type) -> Any:
-    return next((tfm for tfm in items.tfms.fs if isinstance(tfm, kind)), None)
-
-
+# %% ../../../nbs/api/tree/loading/loader.ipynb #633e1fd4
 def _acts(transform: Any) -> bool:
     return type(transform) is not ToTensor and getattr(transform, "init_enc", None) is not noop
 
 
-class _Encoded:
-    "The inputs and targets of some items as arrays."
-
-    def __init__(self, dataset: Any, columns: Sequence[Sequence[Any]]) -> None:
-        words = _find(dataset.tls[0], TreeWords)
-        if words is None or dataset.n_inp != 1:
-            raise ValueError(
-                "TreeBlock must be the first block, and the only input. With several targets pass n_inp=1."
-            )
-        trees = [tree.binarize() for tree in columns[0]] if words.binarize else columns[0]
-        self.trees = EncodedTrees(trees, words.word_vocab.number)
-        self.targets: list[Any] = []
-        for column, items in zip(columns[1:], dataset.tls[1:], strict=True):
-            if (classes := _find(items, TreeClasses)) is None:
-                self.targets.append(fa_collate(column))
-                continue
-            if any(x.parents != y.parents for x, y in zip(columns[0], column, strict=True)):
-                raise ValueError("A tree of labels is not shaped as its tree of words. See Tree.with_labels.")
-            if words.binarize:
-                column = [
-                    done if x is y else y.binarize() for done, x, y in zip(trees, columns[0], column, strict=True)
-                ]
-            self.targets.append(classes.numbers(column))
-
-    def batch(self, indices: Indices) -> tuple[Any, ...]:
-        x, nodes, roots = self.trees.batch(indices, any(isinstance(each, np.ndarray) for each in self.targets))
-        targets = (
-            each[indices] if isinstance(each, Tensor) else NodeLabels(*map(torch.from_numpy, (each[nodes], roots)))
-            for each in self.targets
-        )
-        return x, *targets
-
-
 class _Cache:
-    "The encoded dataset, shared by a loader and those made from it."
+    "The encoded dataset, shared by a loader and those made from it, and never stored."
 
-    encoded: _Encoded | None = None
-    items: Sequence[Any] = ()
-
-    def refresh(self, dataset: Any) -> None:
-        items = dataset.items
-        if self.encoded is None or len(items) != len(self.items) or (isinstance(items, list) and items != self.items):
-            rows = [row for _, row in items.iterrows()] if hasattr(items, "iterrows") else items
-            self.encoded = _Encoded(dataset, [[each.tfms(row) for row in rows] for each in dataset.tls])
-            self.items = items[:]
-            self.encoded.batch(np.zeros(1, np.int64))  # loads the kernels, which each worker would do again
+    def __init__(self, encoded: EncodedItems | None = None) -> None:
+        self.encoded = encoded
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Cache, ()
 
-
-# Unlabelled trees fail in `get_y` or in its transforms, and so do trees with other kinds of labels.
-_NO_TARGETS = (LookupError, ValueError, TypeError, AttributeError)
-
-
-def _encoded_with_targets(words: Any, labelled: Any) -> tuple[Any, _Cache]:
-    dataset = Datasets(tls=[words, *(each._new(words.items, split_idx=1) for each in labelled.tls[1:])], n_inp=1)
-    cache = _Cache()
-    cache.refresh(dataset)
-    return dataset, cache
-
-
-def _has_targets(words: Any, labelled: Any) -> bool:
-    try:
-        _encoded_with_targets(words, labelled)
-    except _NO_TARGETS:
-        return False
-    return True
-
-
-def _with_targets(inputs: Any, labelled: Any) -> tuple[Any, _Cache]:
-    "A test set with the targets of `labelled` if its items are trees that have them."
-    if not (len(inputs.tls) == 1 < len(labelled.tls) and all(isinstance(item, Tree) for item in inputs.items)):
-        return inputs, _Cache()
-    words = inputs.tls[0]
-    with_labels = list(islice((tree for tree in inputs.items if set(tree.labels) != {None}), 10))
-    try:
-        if with_labels:
-            return _encoded_with_targets(words, labelled)
-    except _NO_TARGETS as error:
-        if any(_has_targets(words._new([tree], split_idx=1), labelled) for tree in with_labels):
-            message = f"This test set has no targets, as only some of its trees have valid labels: {error}"
-            warnings.warn(message, stacklevel=2)
-    return inputs, _Cache()
-
-# %% ../../../nbs/api/tree/loading/loader.ipynb #ba35f7c9
+# %% ../../../nbs/api/tree/loading/loader.ipynb #62f9986c
 class TreeDL(TfmdDL):
     "Yields a `TreeBatch` and its targets."
 
@@ -134,15 +53,15 @@ class TreeDL(TfmdDL):
         **kwargs: Any,  # As for `TfmdDL`
     ) -> None:
         self._cache = _Cache()
-        self._encoded: _Encoded | None = None  # while this is set, an item is its index
+        self._encoded: EncodedItems | None = None  # while this is set, an item is its index
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers or 0, **kwargs)
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader like this one, with the given changes."
         is_same = dataset is None or dataset is self.dataset
-        dataset, cache = (dataset, self._cache) if is_same else _with_targets(dataset, self.dataset)
+        dataset, encoded = (dataset, None) if is_same else with_targets(dataset, self.dataset)
         loader = DataLoader.new(self, dataset, cls, do_setup=False, **kwargs)
-        loader._cache = cache
+        loader._cache = self._cache if is_same else _Cache(encoded)
         return loader
 
     def _changes_items(self) -> bool:
@@ -152,10 +71,10 @@ class TreeDL(TfmdDL):
 
     def before_iter(self) -> None:
         super().before_iter()
-        self._encoded = None
-        if len(self.dataset) and not self._changes_items():
-            self._cache.refresh(self.dataset)  # here, so that worker processes inherit it
-            self._encoded = self._cache.encoded
+        if len(self.dataset) and not self._changes_items():  # here, so that worker processes inherit the arrays
+            self._encoded = self._cache.encoded = encode(self.dataset, self._cache.encoded)
+        else:
+            self._encoded = None
 
     def shuffle_fn(self, idxs: list[int]) -> list[int]:
         return [idxs[i] for i in torch.randperm(len(idxs)).tolist()]
@@ -167,7 +86,7 @@ class TreeDL(TfmdDL):
         return super().do_batch(items) if self._encoded is None else self._encoded.batch(np.array(items))
 
     def create_batch(self, samples: Sequence[tuple[Any, ...]]) -> tuple[Any, ...]:
-        return _Encoded(self.dataset, list(zip(*samples, strict=True))).batch(np.arange(len(samples)))
+        return EncodedItems(self.dataset, list(zip(*samples, strict=True))).batch(np.arange(len(samples)))
 
     def __iter__(self) -> Iterator[tuple[Any, ...]]:
         if self.fake_l.num_workers or self.pin_memory or self._changes_items() or any(map(_acts, self.after_batch.fs)):
@@ -186,9 +105,10 @@ class TreeDL(TfmdDL):
 
     def _decoded(self, position: int, value: Any) -> Any:
         items = self.dataset.tls[position]
-        if (classes := _find(items, TreeClasses)) is None:
-            return items.decode(value)
-        return None if value == NO_LABEL else Category(classes.vocab[int(value)])
+        if not (value.ndim or value.is_floating_point()) and value == NO_LABEL:
+            return None
+        classes = transform_of(items, TreeClasses)
+        return items.decode(value) if classes is None else Category(classes.vocab[int(value)])
 
     def decode_batch(self, b: Sequence[Any], max_n: int = 9, full: bool = True) -> L:
         "The first trees of a batch, each with its targets: a root's label, or for `NodeLabels` a labelled `Tree`."
@@ -199,7 +119,7 @@ class TreeDL(TfmdDL):
         columns = [list(trees)[:max_n]]
         for position, target in enumerate(b[1:], 1):
             if isinstance(target, NodeLabels):
-                classes = _find(self.dataset.tls[position], TreeClasses).vocab
+                classes = transform_of(self.dataset.tls[position], TreeClasses).vocab
                 columns.append(labelled_trees(columns[0], target.nodes, classes))
             else:
                 columns.append([self._decoded(position, value) for value in to_cpu(target)[:max_n]])

@@ -19,7 +19,7 @@ from fastsparana.tree.loading.batch import NO_LABEL, Indices, WordVocab
 from fastsparana.tree.metrics import TreeLoss
 from fastsparana.tree.tree import Tree
 
-# %% ../../../nbs/api/tree/loading/transforms.ipynb #d08fd75a
+# %% ../../../nbs/api/tree/loading/transforms.ipynb #da533ac1
 def as_tree(item: Any) -> Tree:
     if isinstance(item, Tree):
         return item
@@ -32,13 +32,30 @@ def as_tree(item: Any) -> Tree:
     )
 
 
+def are_scores(labels: Iterable[str | None]) -> bool:
+    "Whether the labels are numbers, and not all whole ones."
+    try:
+        return any([float(label) % 1 > 0 for label in labels if label is not None])  # noqa: C419  (each must parse)
+    except ValueError:
+        return False
+
+
+class RootScore(Transform):
+    "A tree's label as a number."
+
+    def __call__(self, tree: Tree, **kwargs: Any) -> float:
+        if tree.label is None:
+            raise ValueError(f"The tree of {' '.join(tree.words[:8])!r} has no score on its root.")
+        return float(tree.label)
+
+
 class _TreeTransform(Transform):
     input_types = (Tree, str)  # what `predict` and `test_dl` accept
 
     def __call__(self, item: Any, **kwargs: Any) -> Tree:
         return as_tree(item)  # without the dispatch on types, which would take most of the loading time
 
-# %% ../../../nbs/api/tree/loading/transforms.ipynb #3aa19229
+# %% ../../../nbs/api/tree/loading/transforms.ipynb #4a103cff
 class TreeWords(_TreeTransform):
     "Holds the `WordVocab`."
 
@@ -78,14 +95,20 @@ class TreeClasses(_TreeTransform):
                 raise ValueError(
                     "No training tree has a label. For a label that is kept outside the tree, use CategoryBlock and get_y."
                 )
+            if are_scores(labels):
+                raise ValueError(
+                    f"Labels such as {max(labels, key=len)!r} are scores, and nodes can only be classified. Use "
+                    "from_trees(root_only=True) to predict the roots' scores, or list the labels if they are classes."
+                )
             numeric = all(label.removeprefix("-").isdecimal() for label in labels)
             self.vocab = CategoryMap(sorted(sorted(labels), key=int) if numeric else sorted(labels), sort=False)
 
     def numbers(self, trees: Sequence[Tree]) -> Indices:
         "The class of every node of `trees`."
-        classes = {**self.vocab.o2i, None: NO_LABEL}
+        labels = list(chain.from_iterable(tree.labels for tree in trees))
         try:
-            return np.fromiter(map(classes.__getitem__, chain.from_iterable(t.labels for t in trees)), np.int64)
+            classes = {label: NO_LABEL if label is None else self.vocab.o2i[label] for label in dict.fromkeys(labels)}
+            return np.fromiter(map(classes.__getitem__, labels), np.int64, len(labels))
         except KeyError as error:
             raise ValueError(
                 f"The label {error.args[0]!r} is not in the training set. List every class in NodeLabelsBlock(vocab=...)."

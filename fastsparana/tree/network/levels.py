@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #e5a47b8a
+# %% ../../../nbs/api/tree/network/levels.ipynb #ae80fb74
+import inspect
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -65,7 +67,7 @@ class _Routes:
         parts = self.waiting.pop(level)
         return parts[0] if len(parts) == 1 else torch.cat(parts).index_select(0, self.incoming[level])
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #31ca09b9
+# %% ../../../nbs/api/tree/network/levels.ipynb #59df8d60
 class _Packing:
     "Holds a state that is a tuple, such as an LSTM's, side by side in one matrix."
 
@@ -76,7 +78,10 @@ class _Packing:
 
     @staticmethod
     def _parts(state: State) -> Sequence[Tensor]:
-        return [state] if isinstance(state, Tensor) else state
+        parts = state if isinstance(state, Sequence) else [state]
+        if not (parts and all(isinstance(part, Tensor) for part in parts)):
+            raise TypeError(f"A cell returns a tensor or a tuple of tensors as the state, not {str(state)[:60]}.")
+        return parts
 
     def pack(self, state: State, n_nodes: int) -> Tensor:
         parts = self._parts(state)
@@ -97,6 +102,18 @@ class _Packing:
 def first_part(state: State) -> Tensor:
     "The part of a state that is classified."
     return state if isinstance(state, Tensor) else state[0]
+
+
+def check_arguments(cell: nn.Module) -> None:
+    names = ("vectors", "children", "parents") if takes_any_arity(cell) else ("left", "right")
+    try:
+        with suppress(ValueError):  # a compiled module has no signature
+            inspect.signature(cell.forward).bind(*names)
+    except TypeError:
+        raise TypeError(
+            f"A cell is called as cell({', '.join(names)}) and returns the parents' states, but the forward of "
+            f"{type(cell).__name__} takes other arguments."
+        ) from None
 
 
 def leaf_states(cell: Any, vectors: Tensor) -> State:

@@ -5,26 +5,36 @@
 # %% auto #0
 __all__ = ['TreeModel']
 
-# %% ../../../nbs/api/tree/network/model.ipynb #ad36f69d
+# %% ../../../nbs/api/tree/network/model.ipynb #30e891dd
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsparana.tree.loading.batch import TreeBatch
+from fastsparana.core.devices import undisturbed_randomness
+from fastsparana.core.overrides import evaluating
+from fastsparana.tree.loading.batch import LevelLayout, TreeBatch
 from fastsparana.tree.network.classifier import dropout_seed, fused_logits
 from fastsparana.tree.network.fused import may_compile, run_fused
-from fastsparana.tree.network.levels import first_part, leaf_states, run_levels, shared_rows, takes_any_arity
+from fastsparana.tree.network.levels import check_arguments, run_levels, shared_rows, takes_any_arity
 
-# %% ../../../nbs/api/tree/network/model.ipynb #b53a0b3a
+# %% ../../../nbs/api/tree/network/model.ipynb #c27bd292
 def _state_size(cell: nn.Module, emb_sz: int) -> int:
-    modes = {module: module.training for module in cell.modules()}
-    try:
-        with torch.no_grad():
-            like = next(cell.eval().parameters(), torch.empty(0))
-            return first_part(leaf_states(cell, like.new_zeros(2, emb_sz))).shape[-1]
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    "The size of the cell's states, from a trial on three pairs of words that also shows whether it is a cell."
+    check_arguments(cell)
+    layout = LevelLayout(np.array([6, 9]), np.arange(0, 8, 2), np.arange(6), np.full(3, -1), is_binary=True)
+    vectors = torch.rand(2, 6, emb_sz, generator=torch.Generator().manual_seed(0), device="cpu")
+    vectors[1, 2:4] = vectors[0, 2:4]
+    trials = []
+    for each in vectors.to(next(cell.parameters(), torch.empty(0))):
+        with evaluating(cell), undisturbed_randomness(cell):
+            trials.append(run_levels(cell, each, layout)[[2, 3, 7]])
+    if not (trials[0].is_meta or torch.allclose(trials[0], trials[1], rtol=1e-4, atol=1e-6, equal_nan=True)):
+        raise ValueError(
+            f"The cell {type(cell).__name__} mixes its rows, so a tree's result would depend on the rest of its batch. "
+            "Each row is another node: join, sum and normalise along the last dimension, as in torch.cat(..., -1)."
+        )
+    return trials[0].shape[-1]
 
 
 def _not_binary(batch: TreeBatch, cell: nn.Module) -> ValueError:
@@ -46,9 +56,11 @@ def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
     fill_dropout_mask(mask.numpy().ravel(), float(p), dropout_seed())
     return x * mask
 
-# %% ../../../nbs/api/tree/network/model.ipynb #09f06bbc
+# %% ../../../nbs/api/tree/network/model.ipynb #5e3a7167
 class TreeModel(nn.Module):
     "A recursive network that classifies the roots of a `TreeBatch`, or all its nodes."
+
+    holds_vectors = False  # set for vectors that were given as frozen, until the user frees them
 
     def __init__(
         self,
@@ -96,3 +108,7 @@ class TreeModel(nn.Module):
         if logits is None:
             return shared_rows(self.head(_dropout(states, self.dropout, self.training)), batch.node_rows)
         return logits
+
+# %% ../../../nbs/api/tree/network/model.ipynb #a30d345e
+def tree_models_in(model: nn.Module) -> list[TreeModel]:
+    return [each for each in model.modules() if isinstance(each, TreeModel)]
