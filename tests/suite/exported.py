@@ -1,6 +1,6 @@
 """Run as a script, this checks each exported Learner in the working folder against its stored prediction.
 
-Each is the first thing to import fastsparana in its process.
+With `--apart`, each is the first thing to import fastsparana in a process of its own.
 """
 
 import multiprocessing
@@ -18,7 +18,6 @@ def predict(learn, item):
 
 
 def check(path):
-    assert "fastsparana" not in sys.modules
     learn = load_learner(path)
     item, expected = torch.load(path.with_suffix(".pt"), weights_only=False)
     torch.testing.assert_close(predict(learn, item), expected, rtol=1e-4, atol=1e-5)
@@ -26,11 +25,16 @@ def check(path):
         print(path.name, file=checked)
 
 
+def check_apart(path):
+    process = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn").Process(
+        target=check, args=(path,)
+    )
+    process.start()
+    process.join()
+    assert process.exitcode == 0, path
+    assert "fastsparana" not in sys.modules
+
+
 if __name__ == "__main__":
-    context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     for path in Path().glob("*.pkl"):
-        process = context.Process(target=check, args=(path,))
-        process.start()
-        process.join()
-        if process.exitcode:
-            sys.exit(f"{path} failed")
+        (check_apart if "--apart" in sys.argv else check)(path)

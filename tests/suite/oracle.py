@@ -8,15 +8,15 @@ from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 
+import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
+import fastsparana.all as fs
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.core.members import member_slices, module_tree
-from fastsparana.demo.listops import RecursiveModel
-from fastsparana.sparse.layers import SparseLayer
 from tests.suite import techniques
-from tests.suite.techniques import DECAY, KEPT_FRAMES, RATE
+from tests.suite.techniques import DECAY, KEPT_FRAMES, PRUNED, RATE, SPARSE, SPARSITY, SUBSET
 
 
 def smooth_dropout(x, p=0.5, training=True, inplace=False):
@@ -24,18 +24,55 @@ def smooth_dropout(x, p=0.5, training=True, inplace=False):
     return x * (1 - p * torch.cos(3 * x.detach())) if training else x
 
 
+def on_cpu(tensor):
+    return tensor.detach().as_subclass(torch.Tensor).to("cpu", copy=True)
+
+
 def dense_weights(model):
     """For each member, its parameters in dense form, by name."""
-    tensors = {}
-    for name, module in module_tree(model).named_modules():
+    is_ensemble, tensors = isinstance(model, fs.DataParallelEnsembleModule), {}
+    for name, module in (model.stacked if is_ensemble else model).named_modules():
         for key, parameter in module.named_parameters(recurse=False):
             key, parameter = ("weight", module.weight + 0) if key == "values" else (key, parameter)
-            tensors[f"{name}.{key}"] = member_slices(model, parameter.detach().clone())
+            tensors[f"{name}.{key}"] = on_cpu(parameter) if is_ensemble else [on_cpu(parameter)]
     return [dict(zip(tensors, member, strict=True)) for member in zip(*tensors.values(), strict=True)]
 
 
 def layer_names(model):
-    return [name for name, each in module_tree(model).named_modules() if isinstance(each, nn.Linear | SparseLayer)]
+    return [name for name, each in model.named_modules() if isinstance(each, nn.Linear)]
+
+
+class RecursiveNetwork(nn.Module):
+    """The RvNN of `techniques.tree_model`, from its formula. It reads only the words, labels and children of trees."""
+
+    def __init__(self, words):
+        super().__init__()
+        self.rows = {word: row for row, word in enumerate(words)}
+        self.embedding = nn.Embedding(len(self.rows), 6)
+        self.cell = nn.ModuleDict({"project": nn.Linear(6, 8), "compose": nn.Linear(16, 8)})
+        self.head = nn.Linear(8, 10)
+
+    def state(self, node, labelled):
+        if node.children:
+            state = self.cell.compose(torch.cat([self.state(each, labelled) for each in node.children])).tanh()
+        else:
+            state = self.cell.project(self.embedding(torch.tensor(self.rows.get(node.word.lower(), 0))))
+        if node.label is not None:
+            labelled.append((state, int(node.label)))
+        return state
+
+    def forward(self, trees):
+        """The loss while training, and otherwise the roots' logits."""
+        labelled = []
+        roots = torch.stack([self.state(tree, labelled) for tree in trees])
+        if not self.training:
+            return self.head(roots)
+        states, labels = zip(*labelled, strict=True)
+        return F.cross_entropy(self.head(torch.stack(states)), torch.tensor(labels), reduction="sum") / len(trees)
+
+
+def plain_batch(x, y):
+    return (on_cpu(x), on_cpu(y)) if torch.is_tensor(x) else (list(x.trees), None)
 
 
 class Recording(ScopedCallback):
@@ -48,7 +85,7 @@ class Recording(ScopedCallback):
 
     def before_step(self):
         self.first = self.first or dense_weights(self.model)
-        self.batch = self.x, self.y, self.opt.hypers[-1]["lr"]
+        self.batch = *plain_batch(self.x, self.y), self.opt.hypers[-1]["lr"]
 
     def after_batch(self):
         self.stepped = dense_weights(self.model)
@@ -76,7 +113,7 @@ def _detach_dropped_frames(encoder, args, features):
 class PlainModel:
     def __init__(self, names, dls, weights):
         self.names, self.first, self.weights = names, weights, deepcopy(weights)
-        self.module = RecursiveModel(techniques.tree_model(dls)) if "trees" in names else techniques.ClipModel()
+        self.module = RecursiveNetwork(dls.word_vocab) if "trees" in names else techniques.ClipModel()
         self.layers = [f"{name}.weight" for name in layer_names(self.module)]
         self.average, self.averaged_epochs, self.snapshots = None, 0, []
         # In both models every linear layer but the first reads a hidden activation.
@@ -87,11 +124,12 @@ class PlainModel:
         if "sbp" in names:
             self.module.encoder.register_forward_hook(_detach_dropped_frames)
 
-    def step(self, x, y, lr, loss_func):
+    def step(self, x, y, lr):
         def loss(weights):
             if "dropconnect" in self.names:
                 weights = weights | {name: smooth_dropout(weights[name], RATE) for name in self.layers}
-            return loss_func(torch.func.functional_call(self.module.train(), weights, (x,)), y)
+            output = torch.func.functional_call(self.module.train(), weights, (x,))
+            return output if y is None else F.cross_entropy(output, y)
 
         leaves = {name: each.clone().requires_grad_() for name, each in self.weights.items()}
         gradients = torch.autograd.grad(loss(leaves), list(leaves.values()))
@@ -123,12 +161,12 @@ def _average_members(members, before):
             member.weights[name] = torch.where(own, mean, member.weights[name])
 
 
-def replay(names, dls, recording, loss_func):
+def replay(names, dls, recording):
     """The members after the recorded steps, four to an epoch."""
     members = [PlainModel(names, dls, weights) for weights in recording.first]
     for step, (x, y, lr, stepped, settled) in enumerate(recording.steps, 1):
         for member, own in zip(members, stepped, strict=True):
-            member.step(x, y, lr, loss_func)
+            member.step(x, y, lr)
             member.apply_choices(own)
         if "averaging" in names and step % 3 == 0:
             _average_members(members, stepped)
@@ -142,3 +180,31 @@ def replay(names, dls, recording, loss_func):
             if "fge" in names and step % 4 == 2:
                 member.snapshots.append(dict(member.weights))
     return members
+
+
+def _share(layers, chosen):
+    return torch.cat([chosen(name).flatten() for name in layers]).float().mean().item()
+
+
+def train_and_compare(names, monkeypatch, device=None):
+    """Train with the techniques in `names`, check the weights and predictions, and return the Learner and the latter."""
+    monkeypatch.setattr(F, "dropout", smooth_dropout)
+    learn = techniques.build(*names, device=device, sbp=partial(fs.SBPCallback, 0.5, sampler=techniques.fixed_frames))
+    recording = Recording()
+    learn.fit(4, cbs=recording)
+
+    members, final = replay(names, learn.dls, recording), dense_weights(learn.model)
+    torch.testing.assert_close(final, [each.average or each.weights for each in members], rtol=1e-4, atol=1e-5)
+    x, _ = plain_batch(*learn.dls.valid.one_batch())
+    expected = torch.stack([each.predict(x) for each in members]).mean(0)
+    torch.testing.assert_close(on_cpu(learn.get_preds()[0]), expected, rtol=1e-4, atol=1e-5)
+
+    # The oracle follows the run's masks, so check that there were masks to follow.
+    layers, first, last = members[0].layers, recording.first[0], recording.steps[-1][-1][0]
+    zeros = PRUNED if "prune" in names else SPARSITY if SPARSE & set(names) else 0
+    assert _share(layers, lambda name: final[0][name] == 0) == pytest.approx(zeros, abs=0.02)
+    grown = any(((first[name] == 0) & (step[-1][0][name] != 0)).any() for name in layers for step in recording.steps)
+    assert grown == bool({"rigl", "set"} & set(names))
+    if "subset" in names:
+        assert 0 < _share(layers, lambda name: (first[name] != last[name]) & (last[name] != 0)) <= SUBSET + 0.01
+    return learn, expected

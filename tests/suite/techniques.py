@@ -1,4 +1,7 @@
-"""Small Learners that use any set of techniques, on clips or on trees."""
+"""Small Learners that use any set of techniques, on clips or on trees.
+
+`stored/*_v1.pkl` name `ClipModel`, `Items` and `ignore` by this module's path.
+"""
 
 from functools import partial
 
@@ -54,17 +57,18 @@ class Items(list):
         return Items()
 
 
-def clip_dls():
+def clip_dls(device=None):
     clips = torch.randn(44, 4, 6, generator=torch.Generator().manual_seed(0))
     items = list(zip(clips, clips[:, :3, 0].argmax(1), strict=True))
-    return DataLoaders(DataLoader(Items(items[:32]), bs=8, shuffle=True), DataLoader(Items(items[32:]), bs=12))
+    loaders = DataLoader(Items(items[:32]), bs=8, shuffle=True), DataLoader(Items(items[32:]), bs=12)
+    return DataLoaders(*loaders, device=device)
 
 
 def tree_model(dls):
     return fs.tree_model(dls, "rnn", 6, 8, dropout=0, emb_dropout=0)
 
 
-def build(*names, opt_func=SGD, lr=0.1, **replaced):
+def build(*names, opt_func=SGD, lr=0.1, device=None, **replaced):
     """A quiet Learner with four batches an epoch. `replaced` gives other callbacks for some of the names."""
     options = {
         "opt_func": opt_func,
@@ -72,10 +76,10 @@ def build(*names, opt_func=SGD, lr=0.1, **replaced):
         "cbs": [(replaced.get(n) or CALLBACKS[n])() for n in names if n in CALLBACKS],
     }
     if "trees" in names:
-        dls = listops_dls(16, 6, bs=4)
+        dls = listops_dls(16, 6, bs=4, device=device)
         modelfn, options = partial(tree_model, dls), fs.tree_learner_args("rnn", **options)
     else:
-        dls, modelfn, options = clip_dls(), ClipModel, options | {"loss_func": CrossEntropyLossFlat()}
+        dls, modelfn, options = clip_dls(device), ClipModel, options | {"loss_func": CrossEntropyLossFlat()}
     if ENSEMBLES & set(names):
         learn = fs.ensemble_learner(dls, modelfn, n=2, **options)
     else:

@@ -7,6 +7,7 @@ import torch
 from fastai.callback.core import Callback
 from torch import nn
 
+import fastsparana.all as fs
 from tests.suite import techniques
 
 EVENTS = """
@@ -17,13 +18,15 @@ COMBINATIONS = [(name,) for name in techniques.TECHNIQUES] + [("ensemble", "sbp"
 
 
 def patches(learn):
-    """Everything that a callback could have hung on the model or the loaders."""
+    """Everything that a callback could have hung on the model, the loaders, the optimizer or a callback."""
     found = [type(each) for each in learn.dls.loaders]
+    for owner in (learn, learn.opt, *learn.cbs):
+        found.append({name for name in getattr(owner, "__dict__", ()) if callable(getattr(type(owner), name, None))})
     for name, module in learn.model.named_modules():
         hooks = [len(value) for key, value in vars(module).items() if "hooks" in key and "state_dict" not in key]
         parameters = [(type(p), len(p._backward_hooks or ())) for p in module.parameters(recurse=False)]
         flags = getattr(module, "sparse", None), getattr(module, "loop_reason", None)
-        found.append((name, "forward" in vars(module), hooks, parameters, flags))
+        found.append((name, type(module), "forward" in vars(module), hooks, parameters, flags))
     return found
 
 
@@ -51,6 +54,17 @@ def interruptions():
 
 
 @pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
+def test_a_whole_fit_leaves_nothing_behind_but_the_masks_of_pruning(names):
+    learn = techniques.build(*names)
+    untouched = patches(learn)
+    learn.fit(2)
+    if "prune" in names:
+        assert patches(learn) != untouched
+        fs.release_zeros(learn)
+    assert patches(learn) == untouched
+
+
+@pytest.mark.parametrize("names", COMBINATIONS, ids="+".join)
 @pytest.mark.filterwarnings("ignore:.*(rewired|stopped before)")
 def test_an_interrupted_fit_leaves_nothing_behind(names):
     finished = techniques.build(*names)
@@ -60,8 +74,9 @@ def test_an_interrupted_fit_leaves_nothing_behind(names):
         untouched = patches(learn)
         with pytest.raises(error):
             learn.fit(2, cbs=interruption)
-        # Pruned layers keep a mask for good, as they do after a whole fit.
-        assert patches(learn) in (untouched, patches(finished)) or "prune" in names, vars(interruption)
+        # A layer that has been pruned keeps its mask for good, as it does after a whole fit.
+        for found, *allowed in zip(patches(learn), untouched, patches(finished), strict=True):
+            assert found in allowed, vars(interruption)
         assert torch.is_grad_enabled()
         assert not torch.overrides._get_current_function_mode_stack()
         pickle.loads(pickle.dumps(learn.model))

@@ -1,6 +1,7 @@
 """Every callback through what fastai users do, on a real vision_learner and a real tabular_learner."""
 
-from functools import partial
+from contextlib import chdir
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,8 @@ import fastsparana.all as fs
 from tests.suite import techniques
 from tests.suite.exported import predict
 from tests.suite.processes import run_module
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*(rewired|stopped before)")
 
 CALLBACKS = techniques.CALLBACKS | {
     "gradients": fs.AvgGradientsCallback,
@@ -85,6 +88,10 @@ def weights(learn):
     return {name: each.clone() for name, each in learn.model.state_dict().items()}
 
 
+def parameters(learn):
+    return {name: each.detach().clone() for name, each in learn.model.named_parameters()}
+
+
 def differ(before, after):
     return any(not torch.equal(before[name], after[name]) for name in before)
 
@@ -99,9 +106,9 @@ def go_through_everything(learn):
         partial(learn.fine_tune, 1, 1e-2),
         partial(learn.fit, 2, 1e-2, cbs=GradientAccumulation(2 * learn.dls.bs)),
     ):
-        before = weights(learn)
+        before = parameters(learn)  # BatchNorm's statistics would move with no training at all
         fit()
-        assert differ(before, weights(learn))
+        assert differ(before, parameters(learn))
         assert np.isfinite(learn.final_record[:2]).all()
 
     saver = SaveModelCallback()
@@ -119,22 +126,29 @@ def go_through_everything(learn):
 
 
 @pytest.fixture(scope="module")
-def exports(tmp_path_factory):
-    return tmp_path_factory.mktemp("exports")
+def exported(tmp_path_factory):
+    """Takes a case through everything, once for both tests, and gives the folder of the exports."""
+    folder = tmp_path_factory.mktemp("exports")
+
+    @cache
+    def run(task, name):
+        torch.manual_seed(0)
+        with chdir(tmp_path_factory.mktemp(name)):
+            learn, item = build(task, name)
+            go_through_everything(learn)
+        learn.export(folder / f"{task}_{name}.pkl")
+        torch.save((item, predict(learn, item)), folder / f"{task}_{name}.pt")
+        return folder
+
+    return run
 
 
 @pytest.mark.parametrize(("task", "name"), CASES)
-@pytest.mark.filterwarnings("ignore:.*(rewired|stopped before)")
-def test_a_callback_goes_through_everything(task, name, exports):
-    learn, item = build(task, name)
-    go_through_everything(learn)
-    learn.export(exports / f"{task}_{name}.pkl")
-    torch.save((item, predict(learn, item)), exports / f"{task}_{name}.pt")
+def test_a_callback_goes_through_everything(task, name, exported):
+    assert (exported(task, name) / f"{task}_{name}.pkl").exists()
 
 
-def test_the_exports_predict_the_same_in_a_new_process(exports):
-    if not any(exports.iterdir()):
-        pytest.skip("runs after test_a_callback_goes_through_everything, on its exports")
-    run_module("tests.suite.exported", cwd=exports)
-    checked = (exports / "checked.txt").read_text().split()
-    assert sorted(checked) == sorted(path.name for path in exports.glob("*.pkl"))
+def test_the_exports_predict_the_same_in_a_new_process(exported):
+    (folder,) = {exported(*case) for case in CASES}
+    run_module("tests.suite.exported", cwd=folder)
+    assert len((folder / "checked.txt").read_text().split()) == len(CASES)

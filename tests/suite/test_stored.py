@@ -178,7 +178,7 @@ def test_exports_open_in_a_process_that_has_not_imported_the_package(folder, exp
         shutil.copy(folder / f"{name}.pkl", tmp_path)
         x, predictions = runs.build(name.partition(".")[0]).dls.valid.one_batch()[0], expected[name]["predictions"]
         torch.save((runs.TREES[0], predictions[0]) if "tree" in name else (x, predictions), f"{name}.pt")
-    run_module("tests.suite.exported", cwd=tmp_path)
+    run_module("tests.suite.exported", "--apart", cwd=tmp_path)
     assert len((tmp_path / "checked.txt").read_text().split()) == 8
 
 
