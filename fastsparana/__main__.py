@@ -15,7 +15,7 @@ from pathlib import Path
 
 DEMOS = ("ensemble", "sbp", "sparse", "trees")
 
-# %% ../nbs/api/demo/command.ipynb #5f4ecd57
+# %% ../nbs/api/demo/command.ipynb #15c63f23
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m fastsparana", description="Plug-ins that make fastai training cheaper.")
     summary = "Train each plug-in beside its plain baseline, and compare accuracy, time and memory."
@@ -36,12 +36,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _run(names: Sequence[str], sst: Path | None, out: Path | None) -> None:
-    os.environ |= {"MPLBACKEND": "Agg", "CUDA_VISIBLE_DEVICES": ""}
+    os.environ["MPLBACKEND"] = "Agg"
     # Imported late, so that --help answers at once. fastai's own imports warn of deprecations.
     with warnings.catch_warnings(action="ignore"):
-        from fastsparana.demo.contest import results_table, run_contest, save_plots
+        from fastsparana.demo.contest import choose_device, results_table, run_contest, save_plots
         from fastsparana.demo.contests import ensemble_contest, sbp_contest, sparse_contest, trees_contest
 
+    device_name = choose_device()
     builders = dict(
         zip(DEMOS, (ensemble_contest, sbp_contest, sparse_contest, lambda: trees_contest(sst)), strict=True)
     )
@@ -56,7 +57,7 @@ def _run(names: Sequence[str], sst: Path | None, out: Path | None) -> None:
         for result in results:
             save_plots(*result, out)
         print(f"\nThe plots are in {out}.")
-    print(f"\n{results_table(results)}")
+    print(f"\nMeasured on {device_name}.\n{results_table(results)}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

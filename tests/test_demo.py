@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -5,7 +6,8 @@ import pytest
 
 
 def demo(*args):
-    return subprocess.run([sys.executable, "-m", "fastsparana", "demo", *args], capture_output=True, text=True)
+    command, on_cpu = [sys.executable, "-m", "fastsparana", "demo", *args], os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    return subprocess.run(command, env=on_cpu, capture_output=True, text=True)
 
 
 def test_help_names_the_demos_and_options():

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/demo/contest.ipynb #cbfdc425
+# %% ../../nbs/api/demo/contest.ipynb #866e1b0b
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,8 +19,9 @@ import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
-from fastai.torch_core import set_seed
+from fastai.torch_core import default_device, set_seed
 
+from fastsparana.core.devices import synchronize
 from fastsparana.core.memory import peak_memory
 
 # %% ../../nbs/api/demo/contest.ipynb #3d4f0395
@@ -49,7 +50,21 @@ class Result:
     seconds: float
     peak_bytes: int
 
-# %% ../../nbs/api/demo/contest.ipynb #6bd3a747
+# %% ../../nbs/api/demo/contest.ipynb #a04e30f9
+def choose_device() -> str:
+    "Make a CUDA card fastai's default device, or else the CPU, and give its name."
+    device = default_device(torch.cuda.is_available())
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+def on_default_device(contender: Contender) -> list[Learner]:
+    learners = contender.build()
+    for learn in learners:
+        learn.dls.to(default_device())
+        learn.model.to(default_device())
+    return learners
+
+
 class _FirstSteps(Callback):
     order = 100
 
@@ -58,7 +73,7 @@ class _FirstSteps(Callback):
             raise CancelFitException
 
 
-def _first_steps(learners: list[Learner]) -> None:
+def first_steps(learners: list[Learner]) -> None:
     for learn in learners:
         # Callbacks warn that so short a fit never reaches their schedule.
         with learn.remove_cb(ProgressCallback).no_logging(), warnings.catch_warnings(action="ignore"):
@@ -67,19 +82,21 @@ def _first_steps(learners: list[Learner]) -> None:
 
 def _training_bytes(learners: list[Learner]) -> int:
     weights = sum(tensor.nbytes for learn in learners for tensor in learn.model.state_dict().values())
-    return weights + peak_memory(lambda: _first_steps(learners))
+    return weights + peak_memory(lambda: first_steps(learners), default_device())
 
 
 def _measure(contest: Contest, contender: Contender) -> Result:
-    _first_steps(contender.build())
-    peak = _training_bytes(contender.build())
+    first_steps(on_default_device(contender))
+    peak = _training_bytes(on_default_device(contender))
     print(f"\n{contest.task}: {contender.name}", flush=True)
     set_seed(0)
-    learners = contender.build()
+    learners = on_default_device(contender)
+    synchronize(default_device())
     start = time.perf_counter()
     for learn in learners:
         with learn.no_logging() if len(learners) > 1 else nullcontext():
             contest.fit(learn)
+    synchronize(default_device())
     seconds = time.perf_counter() - start
     predictions = [learn.remove_cb(ProgressCallback).get_preds(contest.test_split) for learn in learners]
     chosen = torch.stack([probabilities for probabilities, _ in predictions]).mean(0).argmax(1)
