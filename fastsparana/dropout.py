@@ -5,22 +5,32 @@
 # %% auto #0
 __all__ = ['DropoutCallback', 'DropConnectCallback', 'BackdropCallback']
 
-# %% ../nbs/api/dropout.ipynb #9cc7e6ec
+# %% ../nbs/api/dropout.ipynb #1d387270
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from numbers import Real
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from fastai.callback.preds import MCDropoutCallback
 from torch import Tensor, nn
-from torch.nn.modules.dropout import _DropoutNd
+from torch.nn.utils import parametrize
+from torch.nn.utils.rnn import PackedSequence
 
-from fastsparana.core.hidden_layers import hidden_readers, weight_name
+from fastsparana.core import torch_internals
+from fastsparana.core.hidden_layers import first_input, following_hidden, weighted_layers
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.core.members import module_tree
-from fastsparana.core.overrides import override_attribute
+from fastsparana.core.learner.passes import side_pass
+from fastsparana.core.members import module_tree, one_by_one, running_member
+from fastsparana.core.overrides import override_attribute, override_forward
+from fastsparana.core.weights import Weight, undescribed, weights_of
+
+Rate = float | Callable[[float], float]
+Rates = Rate | Sequence[Rate] | Mapping[str, Rate]
 
 # %% ../nbs/api/dropout.ipynb #6515ab09
 Rate = float | Callable[[float], float]
@@ -44,29 +54,24 @@ def _check_rates(rates: Rates) -> None:
         for percent in range(101):
             _rate_at(rate, percent / 100)
 
-# %% ../nbs/api/dropout.ipynb #309e2acf
+# %% ../nbs/api/dropout.ipynb #afe26dfb
 class _DropCallback(ScopedCallback):
     "Gives each chosen layer its current rate, and keeps `drop` in force for the length of a training batch."
 
-    order = -1  # outside SBP, so that it finds the masks in place
-    nothing_found: str
+    order = orders.DROPOUT
 
     def __init__(self, p: Rates) -> None:
         _check_rates(p)
         self.drop_rates = p
         self._rate_by_name: dict[str, Rate] = {}
 
-    def find_layers(self) -> list[str]:
-        names = hidden_readers(self.learn.model, self.learn.xb)
-        # Recurrent language models carry their state from one call to the next.
-        if hasattr(self.learn.model, "reset"):
-            self.learn.model.reset()
-        return names
-
-    def drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+    def _find_layers(self) -> list[str]:
         raise NotImplementedError
 
-    def is_dropping(self) -> bool:
+    def _drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+        raise NotImplementedError
+
+    def _is_dropping(self) -> bool:
         return self.learn.training
 
     def before_fit(self) -> None:
@@ -75,51 +80,109 @@ class _DropCallback(ScopedCallback):
     @contextmanager
     def during_batch(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self.is_dropping():
+            if self._is_dropping():
                 self._rate_by_name = self._rate_by_name or self._assign_rates()
                 tree = module_tree(self.learn.model)
                 progress = min(self.learn.pct_train, 1.0) if self.learn.training else 1.0
                 rates = {
                     tree.get_submodule(name): _rate_at(rate, progress) for name, rate in self._rate_by_name.items()
                 }
-                self.drop(rates, stack)
+                self._drop(rates, stack)
             yield
 
     def _assign_rates(self) -> dict[str, Rate]:
-        rates, callback = self.drop_rates, type(self).__name__
+        rates = self.drop_rates
         if isinstance(rates, Mapping):
             known = dict(module_tree(self.learn.model).named_modules(remove_duplicate=False))
             if unknown := [name for name in rates if name not in known]:
-                raise ValueError(f"{callback}: the model has no module named {unknown[0]!r}. See named_modules().")
+                raise ValueError(f"{self}: the model has no module named {unknown[0]!r}. See named_modules().")
             return dict(rates)
-        names = self.find_layers()
-        if not names:
-            raise ValueError(f"{callback} has nothing to drop: {self.nothing_found}")
+        names = self._find_layers()
         if not isinstance(rates, Sequence):
             return dict.fromkeys(names, rates)
         if len(rates) != len(names):
-            raise ValueError(f"{callback} got {len(rates)} rates for these {len(names)} layers: {names}.")
+            raise ValueError(f"{self} got {len(rates)} rates for these {len(names)} layers: {names}.")
         return dict(zip(names, rates, strict=True))
 
-# %% ../nbs/api/dropout.ipynb #e617d491
-_NO_HIDDEN_LAYER = (
-    "no layer reads the output of a linear, convolutional or recurrent one, and embeddings are left whole. "
-    "Name the modules whose input to drop, as in p={'head': 0.4}."
-)
+    def _name_unknown_weights(self) -> None:
+        model = self.learn.model
+        computed = tuple(f"{each.path}.parametrizations.{each.attribute}.".lstrip(".") for each in weights_of(model))
+        if names := [name for name in undescribed(model) if not name.startswith(computed)]:
+            warnings.warn(
+                f"{self} passes over {names}, which are no weights of a known kind of layer. "
+                "Describe their layers with register_weights, or name the modules to drop, as in p={'head': 0.2}.",
+                stacklevel=1,
+            )
+
+# %% ../nbs/api/dropout.ipynb #cec073f3
+class _ActivationCallback(_DropCallback):
+    "Passes each hidden activation through `_change`, just before the layer that reads it."
+
+    _change: Callable[[Tensor, float], Tensor]
+    # For each layer that could read one: whether its input was hidden, in the calls that were followed.
+    _found: dict[str, set[bool]] = {}  # noqa: RUF012  (replaced, never changed in place)
+
+    def before_fit(self) -> None:
+        self._rate_by_name, self._found = {}, {}
+
+    def _find_layers(self) -> list[str]:
+        learn, found = self.learn, dict[str, set[bool]]()
+        self._name_unknown_weights()
+        readers = {name: m for name, (m, kind) in weighted_layers(learn.model).items() if kind not in _NO_READERS}
+        # The batch is prepared already, so the pass is over the model alone.
+        with (
+            side_pass(learn.model, [(*learn.xb, None)], train_model=learn.training) as steps,
+            following_hidden(learn.model) as is_hidden,
+        ):
+
+            def note(name: str, layer: nn.Module, args: Any, kwargs: Any) -> None:
+                found.setdefault(name, set()).add((x := first_input(args, kwargs)) is not None and is_hidden(x))
+
+            for name, layer in readers.items():
+                layer.register_forward_pre_hook(partial(note, name), with_kwargs=True)
+            next(steps)
+        names = [name for name, hidden in found.items() if True in hidden]
+        if not names:
+            raise ValueError(
+                f"{self} has nothing to drop: no layer reads the output of a linear, convolutional or recurrent one, "
+                "and embeddings are left whole. Name the modules whose input to drop, as in p={'head': 0.4}."
+            )
+        if not isinstance(self.drop_rates, Sequence):
+            names += [name for name in readers if name not in found]
+        self._found = {name: found.get(name, set()) for name in names}
+        return names
+
+    def _drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+        tree = module_tree(self.learn.model)
+        unsure = {tree.get_submodule(name): hidden for name, hidden in self._found.items() if hidden != {True}}
+        follows = any(len(hidden) > 1 for hidden in unsure.values())
+        is_hidden = stack.enter_context(following_hidden(self.learn.model)) if follows else None
+
+        def hook(rate: float, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+            x = first_input(args, kwargs)
+            if layer in unsure:
+                if is_hidden is None:  # It has never run before. From the next batch on, each call is looked at.
+                    unsure[layer].update((False, True))
+                    return None
+                if x is None or not is_hidden(x):
+                    return None
+            if x is None:
+                raise TypeError(f"Cannot drop the input of {type(layer).__name__}: it is not a floating-point tensor.")
+            first, changed = (*args, *kwargs.values())[0], self._change(x, rate)
+            first = PackedSequence(changed, *first[1:]) if isinstance(first, PackedSequence) else changed
+            return ((first, *args[1:]), kwargs) if args else (args, kwargs | {next(iter(kwargs)): first})
+
+        for layer, rate in rates.items():
+            stack.enter_context(layer.register_forward_pre_hook(partial(hook, rate), prepend=True, with_kwargs=True))
 
 
-def _change_inputs(change: Callable[[Tensor, float], Tensor], rates: dict[nn.Module, float], stack: ExitStack) -> None:
-    def hook(rate: float, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if not (args and isinstance(args[0], Tensor) and args[0].is_floating_point()):
-            raise TypeError(f"Cannot drop the input of {type(module).__name__}: it is not a floating-point tensor.")
-        return change(args[0], rate), *args[1:]
+_NO_READERS = ("embedding", "attention")
 
-    for layer, rate in rates.items():
-        stack.enter_context(layer.register_forward_pre_hook(partial(hook, rate), prepend=True))
-
-# %% ../nbs/api/dropout.ipynb #0e11eb70
-class DropoutCallback(_DropCallback):
+# %% ../nbs/api/dropout.ipynb #ac189ab0
+class DropoutCallback(_ActivationCallback):
     "Dropout on every hidden activation, just before the layer that reads it."
+
+    _change = staticmethod(F.dropout)
 
     def __init__(
         self,
@@ -128,31 +191,69 @@ class DropoutCallback(_DropCallback):
     ) -> None:
         super().__init__(p)
         self.own_layers = own_layers
-        self.nothing_found = "own_layers=True, and the model has no dropout layer." if own_layers else _NO_HIDDEN_LAYER
 
-    def find_layers(self) -> list[str]:
+    def _find_layers(self) -> list[str]:
         if not self.own_layers:
-            return super().find_layers()
-        return [name for name, each in module_tree(self.learn.model).named_modules() if isinstance(each, _DropoutNd)]
+            return super()._find_layers()
+        modules = module_tree(self.learn.model).named_modules()
+        if names := [name for name, each in modules if isinstance(each, torch_internals.DropoutNd)]:
+            return names
+        raise ValueError(f"{self} has nothing to drop: own_layers=True, and the model has no dropout layer.")
 
-    def is_dropping(self) -> bool:
+    def _is_dropping(self) -> bool:
         return self.learn.training or any(isinstance(each, MCDropoutCallback) for each in self.learn.cbs)
 
-    def drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+    def _drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
         if not self.own_layers:
-            _change_inputs(F.dropout, rates, stack)
+            super()._drop(rates, stack)
             return
         for layer, rate in rates.items():
-            if not isinstance(layer, _DropoutNd):
+            if not isinstance(layer, torch_internals.DropoutNd):
                 raise TypeError(f"own_layers=True sets the rate of dropout layers, and {layer} is not one.")
             stack.enter_context(override_attribute(layer, "p", rate))
 
-# %% ../nbs/api/dropout.ipynb #569ba868
-class DropConnectCallback(_DropCallback):
-    "Drop the weights of linear and convolutional layers, with one fresh mask for each batch."
+# %% ../nbs/api/dropout.ipynb #08f83c71
+def _is_learnt(weight: Weight) -> bool:
+    return weight.holder is not None or parametrize.is_parametrized(weight.module, weight.attribute)
 
-    nothing_found = "the model has no linear or convolutional layer."
+
+def _keep_mask(like: Tensor, rate: float) -> Tensor:
+    return F.dropout(torch.ones_like(like), rate)
+
+
+def _mask_stored(weight: Weight, masked: Tensor, stack: ExitStack) -> None:
+    table = torch_internals.parameter_table(weight.holder)
+    stack.callback(table.__setitem__, weight.stored_name, table[weight.stored_name])
+    table[weight.stored_name] = masked
+
+
+def _mask_computed(weight: Weight, rate: float, model: nn.Module, stack: ExitStack) -> None:
+    "Mask what a parametrization or a hook computes. Masking its parameter would change a norm, and so every entry."
+    layer, name = weight.module, weight.attribute
+    chain: Any = layer.parametrizations[name] if parametrize.is_parametrized(layer, name) else None
+    with torch.no_grad():
+        like = weight.parameter if weight.holder is not None else chain.original if weight.members else chain()
+    mask = _keep_mask(like, rate)
+    stack.enter_context(one_by_one(model, "DropConnect masks a parametrized weight"))
+
+    def masked(computed: Tensor) -> Tensor:
+        return computed * (mask[running_member(model)] if weight.members else mask)
+
+    if chain is not None:
+        stack.enter_context(override_forward(chain, lambda forward: masked(forward())))
+    else:
+        stack.callback(setattr, layer, name, getattr(layer, name))
+        stack.enter_context(
+            layer.register_forward_pre_hook(lambda *_: setattr(layer, name, masked(getattr(layer, name))))
+        )
+
+# %% ../nbs/api/dropout.ipynb #1372f75e
+class DropConnectCallback(_DropCallback):
+    "Drop weights, with one fresh mask for each batch."
+
     _masked: ExitStack | None = None
+    _weights: dict[tuple[nn.Module, type], list[Weight]] = {}  # noqa: RUF012  (replaced, never changed in place)
+    _stateattrs = ("_masked", "_weights")
 
     def __init__(
         self,
@@ -160,24 +261,44 @@ class DropConnectCallback(_DropCallback):
     ) -> None:
         super().__init__(p)
 
-    def find_layers(self) -> list[str]:
-        return [name for name, module in module_tree(self.learn.model).named_modules() if weight_name(module)]
+    def _find_layers(self) -> list[str]:
+        self._name_unknown_weights()
+        if names := list(dict.fromkeys(weight.path for weight in weights_of(self.learn.model) if _is_learnt(weight))):
+            return names
+        raise ValueError(
+            f"{self} has nothing to drop: the model has no linear or convolutional layer, nor another known one."
+        )
 
-    def drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+    def before_train(self) -> None:
+        self._weights = {}
+
+    def _weights_in(self, layer: nn.Module) -> list[Weight]:
+        key = layer, type(layer)  # Pruning may convert a layer in the middle of an epoch.
+        if key not in self._weights:
+            self._weights = {}
+            for weight in filter(_is_learnt, weights_of(self.learn.model)):
+                self._weights.setdefault((weight.module, type(weight.module)), []).append(weight)
+        if key not in self._weights:
+            raise TypeError(
+                f"{self} cannot mask {type(layer).__name__}: it has no weight of a known kind. "
+                "Name the layer that holds one, or describe it with register_weights."
+            )
+        return self._weights[key]
+
+    def _drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
+        chosen = [(weight, rate) for layer, rate in rates.items() for weight in self._weights_in(layer)]
         stack.callback(setattr, self, "_masked", None)
         self._masked = stack.enter_context(ExitStack())
-        masked: dict[Tensor, Any] = {}
-        for layer, rate in rates.items():
-            name = weight_name(layer)
-            if name is None or (weight := layer._parameters.get(name)) is None:
-                raise TypeError(
-                    f"DropConnectCallback cannot mask {type(layer).__name__}: it is not a linear or convolutional layer "
-                    "that stores its weight as a parameter. Name the other layers, as in p={'head': 0.2}."
-                )
-            if weight not in masked:
-                masked[weight] = F.dropout(weight, rate)
-            self._masked.callback(layer._parameters.__setitem__, name, weight)
-            layer._parameters[name] = masked[weight]
+        masked: dict[Tensor, Tensor] = {}
+        for weight, rate in chosen:
+            if weight.is_computed and not weight.stored_name.endswith("_raw"):
+                _mask_computed(weight, rate, self.learn.model, self._masked)
+                continue
+            if (stored := weight.parameter) not in masked:
+                # An embedding's gradient may be sparse, and only a plain product takes that.
+                is_table = weight.kind == "embedding"
+                masked[stored] = stored * _keep_mask(stored, rate) if is_table else F.dropout(stored, rate)
+            _mask_stored(weight, masked[stored], self._masked)
 
     @contextmanager
     def during_backward(self) -> Iterator[None]:
@@ -197,17 +318,14 @@ def _drop_gradient(x: Tensor, rate: float) -> Tensor:
     constant = x.detach()
     return constant + F.dropout(x - constant, rate)
 
-# %% ../nbs/api/dropout.ipynb #324db14f
-class BackdropCallback(_DropCallback):
+# %% ../nbs/api/dropout.ipynb #0d7ed87d
+class BackdropCallback(_ActivationCallback):
     "Drop the gradients of hidden activations, and leave the forward pass as it is."
 
-    nothing_found = _NO_HIDDEN_LAYER
+    _change = staticmethod(_drop_gradient)
 
     def __init__(
         self,
         p: Rates = 0.2,  # Chance that an activation's gradient is zeroed
     ) -> None:
         super().__init__(p)
-
-    def drop(self, rates: dict[nn.Module, float], stack: ExitStack) -> None:
-        _change_inputs(_drop_gradient, rates, stack)

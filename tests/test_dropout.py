@@ -1,4 +1,5 @@
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -11,11 +12,14 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.optimizer import SGD
+from fastai.text.models.awdlstm import WeightDropout
 from torch import nn
+from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
 
-from fastsparana.core.hidden_layers import hidden_readers
+from fastsparana.core.weights import register_weights
 from fastsparana.dropout import BackdropCallback, DropConnectCallback, DropoutCallback
+from fastsparana.ensemble.learner import ensemble_learner
 from fastsparana.sparse.layers import SparseLinear
 
 CALLBACKS = [DropoutCallback, DropConnectCallback, BackdropCallback]
@@ -85,7 +89,8 @@ class Tangled(nn.Module):
 
 
 def test_hidden_layers_follow_the_data_and_not_the_order_of_registration():
-    assert hidden_readers(Tangled(), [torch.randn(2, 5, 6)]) == ["rnn", "block.linear1", "block.linear2", "head"]
+    with pytest.raises(ValueError, match=r"\['rnn', 'block.linear1', 'block.linear2', 'head'\]"):
+        learner(Tangled(), DropoutCallback([0.1]), shape=(5, 6)).fit(1)
 
 
 def test_a_schedule_drives_the_models_own_layers():
@@ -109,9 +114,10 @@ class MaskedByHand(nn.Module):
     def __init__(self, model, p):
         super().__init__()
         self.model, self.p = model, p
+        self.order = [name for name, _ in model.named_parameters() if "bias" not in name]
 
     def forward(self, x):
-        weights = {name: each for name, each in self.model.named_parameters() if not name.endswith("bias")}
+        weights = {name: self.model.get_parameter(name) for name in self.order}
         masks = {name: F.dropout(torch.ones_like(each), self.p, self.training) for name, each in weights.items()}
         return torch.func.functional_call(self.model, {name: weights[name] * masks[name] for name in weights}, x)
 
@@ -194,7 +200,6 @@ def test_a_rate_outside_the_range_is_refused(callback, p):
         (mlp, DropoutCallback({"head": 0.1}), "no module named 'head'"),
         (mlp, DropoutCallback({"2": 0.1}, own_layers=True), "is not one"),
         (mlp, DropConnectCallback({"0": 0.1, "1": 0.1}), "cannot mask Tanh"),
-        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)), DropConnectCallback(), "cannot mask"),
     ],
 )
 def test_a_callback_that_cannot_apply_says_why_before_any_change(build, callback, message):
@@ -204,3 +209,174 @@ def test_a_callback_that_cannot_apply_says_why_before_any_change(build, callback
         learner(model, callback).fit(1)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert all(isinstance(each, nn.Parameter) for each in model.parameters())
+
+
+class Iterated(nn.Module):
+    """Applies one layer to the input and then to its own output. With `p` it is the oracle."""
+
+    def __init__(self, wrap):
+        super().__init__()
+        self.step, self.head, self.p, self.wrap = nn.Linear(6, 6), nn.Linear(6, 3), 0.0, wrap
+
+    def twice(self, x):
+        return self.step(self.drop(self.step(x).tanh())).tanh()
+
+    def drop(self, x):
+        return F.dropout(x, self.p, self.training)
+
+    def forward(self, x):
+        return self.head(self.drop(self.wrap(self.twice, x)))
+
+
+@pytest.mark.parametrize("wrap", [lambda f, x: f(x), partial(checkpoint, use_reentrant=False)], ids=["", "checkpoint"])
+def test_a_layer_that_is_applied_twice_has_only_its_hidden_input_dropped(wrap):
+    model = Iterated(wrap)
+    oracle = deepcopy(model)
+    oracle.p = 0.4
+    torch.testing.assert_close(trained(model, DropoutCallback(0.4)), trained(oracle), rtol=0, atol=0)
+
+
+class Occasional(nn.Module):
+    """Has a head that runs only in training, and two layers that the first batch skips."""
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.late_reader = nn.Linear(6, 64), nn.Linear(6, 3)
+        self.head, self.auxiliary, self.late_head = (nn.Linear(64, 3) for _ in range(3))
+        self.calls = 0
+
+    def forward(self, x):
+        hidden, self.calls = self.body(x).tanh(), self.calls + 1
+        y = self.head(input=hidden) + (self.auxiliary(hidden) if self.training else 0)
+        return y + self.late_head(hidden) + self.late_reader(x) if self.calls > 1 else y
+
+
+def test_dropout_reaches_layers_that_run_only_in_training_or_only_later():
+    model, zeros = Occasional(), {}
+
+    def note(name, layer, args, kwargs, output):
+        if layer.training:
+            zeros[name] = float(((*args, *kwargs.values())[0] == 0).float().mean())
+
+    for name, layer in model.named_children():
+        layer.register_forward_hook(partial(note, name), with_kwargs=True)
+    learner(model, DropoutCallback(0.4)).fit(1)
+    assert zeros == pytest.approx(
+        {"body": 0, "late_reader": 0, "head": 0.4, "auxiliary": 0.4, "late_head": 0.4}, abs=0.06
+    )
+    assert model.calls == 8
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.rnn, self.p = nn.Linear(6, 6), nn.GRU(6, 3), 0.0
+
+    def forward(self, x):
+        packed = nn.utils.rnn.pack_sequence(list(self.first(x)))
+        return self.rnn(packed._replace(data=F.dropout(packed.data, self.p, self.training)))[1][0]
+
+
+def test_dropout_takes_a_packed_sequence():
+    model = Packed()
+    oracle = deepcopy(model)
+    oracle.p = 0.4
+    torch.testing.assert_close(trained(model, DropoutCallback(0.4), shape=(2, 6)), trained(oracle, shape=(2, 6)))
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.kernel = nn.Parameter(torch.randn(6, 6) / 3)
+
+    def forward(self, x):
+        return x @ self.kernel
+
+
+class RegisteredGate(Gate):
+    pass
+
+
+register_weights(RegisteredGate, "kernel", transposed=True)
+
+
+class Through(nn.Module):
+    def __init__(self, layer, call=lambda layer, x: layer(x)):
+        super().__init__()
+        self.layer, self.call = layer, call
+
+    def forward(self, x):
+        return self.call(self.layer, x)[:, :3]
+
+
+def first_output(layer, x):
+    return layer(x[:, None].expand(-1, 2, -1))[0][:, -1]
+
+
+def looked_up(layer, x):
+    return layer(x.argmax(1))
+
+
+KINDS = {
+    "transposed": lambda: Through(nn.ConvTranspose1d(6, 3, 1), lambda layer, x: layer(x[..., None])[..., 0]),
+    "lstm": lambda: Through(nn.LSTM(6, 4, 2, batch_first=True, bidirectional=True), first_output),
+    "cell": lambda: Through(nn.GRUCell(6, 4), lambda layer, x: layer(x, layer(x))),
+    "attention": lambda: Through(nn.MultiheadAttention(6, 2), lambda layer, x: layer(x, x, x)[0]),
+    "embedding": lambda: Through(nn.Embedding(6, 3), looked_up),
+    "sparse gradient": lambda: Through(nn.Embedding(6, 3, sparse=True), looked_up),
+    "weight dropout": lambda: Through(WeightDropout(nn.LSTM(6, 4, batch_first=True), 0.0), first_output),
+    "registered": lambda: Through(RegisteredGate()),
+}
+
+
+@pytest.mark.filterwarnings("error:.*passes over")
+@pytest.mark.parametrize("kind", KINDS)
+def test_dropconnect_masks_every_kind_of_weight(kind):
+    model, oracle = KINDS[kind](), MaskedByHand(KINDS[kind](), 0.3)
+    oracle.model.load_state_dict(model.state_dict())
+    if kind == "weight dropout":  # which registers the hidden weight first
+        oracle.order = ["layer.module.weight_ih_l0", "layer.weight_hh_l0_raw"]
+    torch.testing.assert_close(trained(model, DropConnectCallback(0.3)), trained(oracle), rtol=0, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("error:.*passes over", "ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize("members", [None, 2])
+@pytest.mark.parametrize(
+    "compute",
+    [parametrizations.weight_norm, parametrizations.orthogonal, nn.utils.weight_norm, nn.utils.spectral_norm],
+    ids=["weight_norm", "orthogonal", "old weight_norm", "old spectral_norm"],
+)
+def test_dropconnect_masks_a_computed_weight_and_keeps_the_other_entries(compute, members):
+    def build():
+        return compute(
+            nn.Linear(6, 6, bias=False), **({"n_power_iterations": 200} if "spectral" in compute.__name__ else {})
+        )
+
+    def weights(cbs):
+        torch.manual_seed(0)
+        seen, dls = [], learner(mlp()).dls
+        dls.train = [(torch.eye(6), torch.arange(6))]
+        cbs = [*cbs, Callback(after_pred=lambda cb: seen.append(cb.pred.detach().clone()))]
+        options = {"loss_func": F.cross_entropy, "cbs": cbs}
+        learn = ensemble_learner(dls, build, members, **options) if members else Learner(dls, build(), **options)
+        with learn.no_logging():
+            learn.fit(1, 0.0)
+        return seen[0], seen[1]
+
+    (masked, validated), (whole, expected) = weights([DropConnectCallback(0.5)]), weights([])
+    assert 0.25 < (masked == 0).float().mean() < 0.75
+    torch.testing.assert_close(masked, 2 * whole * (masked != 0))
+    torch.testing.assert_close(validated, expected)
+    assert not members or not torch.equal(masked[:, 0] == 0, masked[:, 1] == 0)
+
+
+@pytest.mark.parametrize("callback", CALLBACKS)
+def test_a_weight_of_no_known_kind_is_named(callback):
+    with pytest.warns(UserWarning, match=r"0\.kernel.*register_weights"):
+        learner(nn.Sequential(Gate(), *mlp()), callback()).fit(1)
+
+
+def test_dropout_reaches_registered_and_weight_dropped_layers():
+    model = nn.Sequential(RegisteredGate(), RegisteredGate(), KINDS["weight dropout"](), nn.Linear(3, 3))
+    with pytest.raises(ValueError, match=r"\['1', '2.layer', '3'\]"):
+        learner(model, DropoutCallback([0.1])).fit(1)

@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['SWACallback', 'EMACallback']
 
-# %% ../../nbs/api/averaging/trajectory.ipynb #2cc0f2cc
+# %% ../../nbs/api/averaging/trajectory.ipynb #626462de
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from fastai.callback.core import CancelFitException
-from fastai.callback.schedule import ParamScheduler
 from torch import Tensor
 
-from fastsparana.averaging.batchnorm import norm_layers, recompute_batchnorm, running_statistics
-from fastsparana.core.learner.attached import AttachedCallback
-from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.averaging.batchnorm import norm_layers, recompute_batchnorm, running_statistics, spectral_vectors
+from fastsparana.core import torch_internals
+from fastsparana.core.edits import Edit
+from fastsparana.core.learner import orders
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.passes import calls_under_way
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
-from fastsparana.ensemble.callback import ensemble_callback_of
 
-# %% ../../nbs/api/averaging/trajectory.ipynb #2f86bd80
+# %% ../../nbs/api/averaging/trajectory.ipynb #e182e75f
 def first_averaged_epoch(start: float, n_epoch: int) -> int:
     "The first epoch that ends after `start`, which is a fraction of the fit, or a number of epochs if it is an int."
     first = start if isinstance(start, int) else int(start * n_epoch + 1e-9)
@@ -36,21 +37,15 @@ def check_start(start: float) -> float:
     return start
 
 
-def scheduled_rates(learn: Any, unscheduled: list[float]) -> list[float]:
-    "The rates that the fit itself gives the parameter groups for this batch."
-    scheduled = any(isinstance(cb, ParamScheduler) and "lr" in cb.scheds for cb in learn.cbs)
-    return [hypers["lr"] for hypers in learn.opt.hypers] if scheduled else unscheduled
-
-
 def rates_in_proportion(last: float, rates: list[float]) -> list[float]:
     "A rate for each parameter group: `last` for the last, and the others in the ratios of `rates`."
     return [last * (rate / rates[-1] if rates[-1] else 1) for rate in rates]
 
-# %% ../../nbs/api/averaging/trajectory.ipynb #8a9cfc42
-class RunningAverage(AttachedCallback):
+# %% ../../nbs/api/averaging/trajectory.ipynb #9bb988ed
+class RunningAverage(ScopedCallback):
     "Keeps an average of the weights, and swaps it into the model between epochs."
 
-    order = ParamScheduler.order + 5
+    order = orders.RUNNING_AVERAGE
 
     def __init__(self, start: float, bn_batches: int | None) -> None:
         if bn_batches is not None and bn_batches < 0:
@@ -79,7 +74,7 @@ class RunningAverage(AttachedCallback):
             elif p.requires_grad:  # Half precision would round a small step away.
                 averages[at] = p.to(torch.promote_types(p.dtype, torch.float32), copy=True)
         if pairs:
-            torch._foreach_lerp_(*map(list, zip(*pairs, strict=True)), fraction)  # type: ignore[call-overload]
+            torch_internals.foreach_lerp_(*map(list, zip(*pairs, strict=True)), fraction)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -87,7 +82,10 @@ class RunningAverage(AttachedCallback):
         if len(averages) > 1:
             raise ValueError(f"A model can hold only one average of its weights, and this Learner has {averages}.")
         if not in_lr_find(self.learn):
-            self._first_epoch, self._has_trained = first_averaged_epoch(self.start, self.learn.n_epoch), False
+            n_epoch = self.learn.n_epoch
+            if isinstance(self.start, int):  # The frozen epochs of `fine_tune` are a short fit of their own.
+                n_epoch = max(n_epoch, calls_under_way(self.learn).get("fine_tune", {}).get("epochs", 0))
+            self._first_epoch, self._has_trained = first_averaged_epoch(self.start, n_epoch), False
             self._rates = [hypers["lr"] for hypers in self.learn.opt.hypers]
         yield
 
@@ -118,35 +116,37 @@ class RunningAverage(AttachedCallback):
             for at, each in averages.items()
         )
 
-    @torch.no_grad()
+    def _statistics(self) -> list[Tensor]:
+        model = self.learn.model
+        return running_statistics(norm_layers(self.learn, model)) + spectral_vectors(model)
+
     def _swap_in(self) -> None:
-        learn, averages = self.learn, self._shadows("average")
+        learn, averages, trained, saved = self.learn, self._shadows("average"), self._shadows("trained"), self._saved()
         if not averages:
             return
-        parameters, layers = optimized_parameters(learn.opt), norm_layers(learn, learn.model)
-        self._saved()["statistics"] = [each.clone() for each in running_statistics(layers)]
-        self._shadows("trained").update({at: parameters[at].detach().clone() for at in averages})
-        for at, average in averages.items():
-            parameters[at].copy_(average)
-        if layers:
-            ensemble = ensemble_callback_of(learn)
-            loader = learn.dls.train if ensemble is None else ensemble._train_loader()
-            recompute_batchnorm(learn, learn.model, [loader], self.bn_batches)
-
-    @torch.no_grad()
-    def _swap_out(self) -> None:
-        learn, trained = self.learn, self._shadows("trained")
         parameters = optimized_parameters(learn.opt)
-        for at, weights in trained.items():
-            parameters[at].copy_(weights)
-        statistics = running_statistics(norm_layers(learn, learn.model))
-        for each, saved in zip(statistics, self._saved().pop("statistics", ()), strict=False):
-            each.copy_(saved)
-        trained.clear()
+        with Edit(trained, saved) as edit:
+            saved["statistics"] = [edit.keep(each) for each in self._statistics()]
+            trained.update({at: edit.write(parameters[at], average) for at, average in averages.items()})
+            recompute_batchnorm(learn, learn.model, n_batches=self.bn_batches)
 
-# %% ../../nbs/api/averaging/trajectory.ipynb #95a5da78
+    def _swap_out(self) -> None:
+        trained, saved = self._shadows("trained"), self._saved()
+        if not trained:
+            return
+        parameters = optimized_parameters(self.learn.opt)
+        with Edit(trained, saved) as edit:
+            for at, weights in trained.items():
+                edit.write(parameters[at], weights)
+            for each, values in zip(self._statistics(), saved.pop("statistics", ()), strict=False):
+                edit.write(each, values)
+            trained.clear()
+
+# %% ../../nbs/api/averaging/trajectory.ipynb #9b983337
 class SWACallback(RunningAverage):
     "Stochastic weight averaging (arXiv 1803.05407): the mean of the weights at the end of each epoch after `start`."
+
+    _own_rates: list[float] | None = None
 
     def __init__(
         self,
@@ -160,13 +160,19 @@ class SWACallback(RunningAverage):
         self.swa_lr = lr
 
     def before_batch(self) -> None:
-        learn = self.learn
+        learn, self._own_rates = self.learn, None
         if self.swa_lr is None or not learn.training or in_lr_find(learn):
             return
         t = (learn.epoch + learn.iter / learn.n_iter) / self._first_epoch if self._first_epoch else 1
         fraction = min(max((t - 0.5) / 0.4, 0), 1)
-        pairs = zip(scheduled_rates(learn, self._rates), rates_in_proportion(self.swa_lr, self._rates), strict=True)
-        learn.opt.set_hyper("lr", [rate + fraction * (final - rate) for rate, final in pairs])
+        own = [hypers["lr"] for hypers in learn.opt.hypers]
+        pairs = zip(own, rates_in_proportion(self.swa_lr, self._rates), strict=True)
+        learn.opt.set_hyper("lr", [(1 - fraction) * rate + fraction * final for rate, final in pairs])
+        self._own_rates = own if fraction < 1 else None
+
+    def after_batch(self) -> None:
+        if self._own_rates is not None:  # Between batches the rate is the fit's, for any callback to change.
+            self.learn.opt.set_hyper("lr", self._own_rates)
 
     def after_train(self) -> None:
         if self._is_averaging():
@@ -174,15 +180,17 @@ class SWACallback(RunningAverage):
             saved["count"] = saved.get("count", 0) + 1
             self._move_average(1 / saved["count"])
 
-# %% ../../nbs/api/averaging/trajectory.ipynb #16da06c4
+# %% ../../nbs/api/averaging/trajectory.ipynb #a136ba46
 class EMACallback(RunningAverage):
     "An exponential moving average: after each optimizer step, average ← decay × average + (1 − decay) × weights."
+
+    reads_sparse_gradients = True
 
     def __init__(
         self,
         decay: float = 0.999,  # The average spans about 1 / (1 − decay) steps
         start: float = 0,  # Fraction of the fit after which to average, from the weights then; an int counts epochs
-        warmup: bool = False,  # Whether to cap the decay at (1 + t) / (10 + t) in step t, as a short fit needs
+        warmup: bool = True,  # Whether to cap the decay at (1 + t) / (10 + t) in step t, so that the start soon fades
         bn_batches: int | None = None,  # Batches on which to recompute BatchNorm statistics; by default an epoch
     ) -> None:
         super().__init__(start, bn_batches)

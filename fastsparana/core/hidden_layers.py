@@ -5,80 +5,82 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/hidden_layers.ipynb #c2da7dfb
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
+# %% ../../nbs/api/core/hidden_layers.ipynb #094660db
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.nn.modules.conv import _ConvNd
-from torch.overrides import TorchFunctionMode
+from torch.nn.utils.rnn import PackedSequence
 
-from fastsparana.core.members import module_tree, one_by_one
-from fastsparana.core.overrides import override_attribute
+from fastsparana.core import torch_internals
+from fastsparana.core.members import one_by_one
+from fastsparana.core.weights import Kind, weights_of
 
-# %% ../../nbs/api/core/hidden_layers.ipynb #570426c3
-def weight_name(module: nn.Module) -> str | None:
-    "The attribute that holds the weights of a linear or convolutional layer, dense or sparse."
-    if "values" in module._parameters and "crow_indices" in module._buffers:
-        return "values"
-    return "weight" if isinstance(module, nn.Linear | _ConvNd) else None
-
-# %% ../../nbs/api/core/hidden_layers.ipynb #112eea01
-def _storages(value: Any) -> Iterator[UntypedStorage]:
-    if isinstance(value, Tensor):
-        if value.layout == torch.strided:
-            yield value.untyped_storage()
-    elif isinstance(value, list | tuple | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _storages(each)
+# %% ../../nbs/api/core/hidden_layers.ipynb #0d8b0ca8
+def weighted_layers(model: nn.Module) -> dict[str, tuple[nn.Module, Kind]]:
+    "By name, each module that is called to apply a weight, and the kind of that weight."
+    weights = weights_of(model)
+    # WeightDropout goes round its layer's hooks, so it stands for that layer.
+    wrappers = {each.path: each.holder for each in weights if each.stored_name.endswith("_raw")}
+    return {
+        each.path.rpartition(".")[0] if each.path in wrappers else each.path: (
+            wrappers.get(each.path, each.module),
+            each.kind,
+        )
+        for each in weights
+    }
 
 
-class _HiddenTensors(TorchFunctionMode):
-    "Follows marked tensors through torch's functions. Marks are on storages, so views and in-place writes keep them."
+def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    "The floating-point tensor that a layer is called on, if it is."
+    first = args[0] if args else next(iter(kwargs.values()), None)
+    first = first.data if isinstance(first, PackedSequence) else first
+    return first if isinstance(first, Tensor) and first.is_floating_point() else None
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.marked: WeakSet[UntypedStorage] = WeakSet()
+# %% ../../nbs/api/core/hidden_layers.ipynb #e011ac75
+def _storages(value: Any) -> list[UntypedStorage]:
+    with torch_internals.DisableTorchFunction():
+        tensors = [each for each in torch_internals.tree_leaves(value) if isinstance(each, Tensor)]
+        return [t.untyped_storage() for t in tensors if t.layout == torch.strided and torch_internals.has_storage(t)]
 
-    def mark(self, value: Any) -> None:
-        with torch._C.DisableTorchFunction():
-            self.marked.update(_storages(value))
 
-    def includes(self, value: Any) -> bool:
-        with torch._C.DisableTorchFunction():
-            return any(storage in self.marked for storage in _storages(value))
+@cache
+def _marking_mode() -> type:
+    # A dispatch mode, unlike a function mode, is still in force when the backward pass runs a layer again.
+    class Marking(torch_internals.TorchDispatchMode):  # type: ignore[name-defined]
+        "Passes marks from an operator's inputs to its outputs. They are on storages, so views and writes keep them."
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if self.includes((args, kwargs)):
-            self.mark(args[0] if func is Tensor.__setitem__ else result)
-        return result
+        def __init__(self, marked: WeakSet[UntypedStorage]) -> None:
+            super().__init__()
+            self.marked = marked
 
-# %% ../../nbs/api/core/hidden_layers.ipynb #01d8d234
-def hidden_readers(model: nn.Module, inputs: Sequence[Any]) -> list[str]:
-    "The names of the layers whose input is a hidden activation, in call order. No statistic or random state changes."
-    hidden, readers = _HiddenTensors(), dict[str, None]()
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # which saves importing it
 
-    def note_reader(name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
-        if args and isinstance(args[0], Tensor) and hidden.includes(args[0]):
-            readers[name] = None
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = operator(*args, **(kwargs or {}))
+            if any(each in self.marked for each in _storages((args, kwargs))):
+                self.marked.update(_storages(result))
+            return result
 
+    return Marking
+
+
+@contextmanager
+def following_hidden(model: nn.Module) -> Iterator[Callable[[Tensor], bool]]:
+    "A block that gets a test of whether a tensor is a hidden activation of `model`. Every operator in it is slower."
+    marked: WeakSet[UntypedStorage] = WeakSet()
     with ExitStack() as stack:
-        for name, module in module_tree(model).named_modules():
-            if weight_name(module) or isinstance(module, nn.RNNBase | nn.RNNCellBase):
-                stack.enter_context(module.register_forward_pre_hook(partial(note_reader, name)))
-            elif not isinstance(module, nn.MultiheadAttention):
-                continue
-            stack.enter_context(module.register_forward_hook(lambda module, args, output: hidden.mark(output)))
-        for module in model.modules():
-            stack.enter_context(override_attribute(module, "training", False))
-        gpus = list({parameter.device for parameter in model.parameters() if parameter.is_cuda})
-        with torch.no_grad(), torch.random.fork_rng(gpus), one_by_one(model, "finding the hidden layers"), hidden:
-            model(*inputs)
-    return list(readers)
+        for layer, kind in weighted_layers(model).values():
+            if kind != "embedding":
+                stack.enter_context(
+                    layer.register_forward_hook(lambda _, args, output: marked.update(_storages(output)))
+                )
+        stack.enter_context(one_by_one(model, "its hidden activations are being followed"))
+        stack.enter_context(_marking_mode()(marked))
+        yield lambda tensor: any(each in marked for each in _storages(tensor))

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/ranks.ipynb #26f16267
+# %% ../../nbs/api/core/ranks.ipynb #47fd66e6
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
 from weakref import WeakSet
 
 import torch
@@ -47,16 +49,22 @@ def copy_from_first_replica_(model: nn.Module, tensor: Tensor) -> Tensor:
         dist.broadcast(tensor, src=0)
     return tensor
 
-# %% ../../nbs/api/core/ranks.ipynb #8cea54b4
+# %% ../../nbs/api/core/ranks.ipynb #b5b0bedc
 _NO_GRADIENT, _SPARSE, _DENSE = range(3)
+
+
+@lru_cache(maxsize=1)
+def _host_group(world: Any) -> Any:
+    "The ranks of `world` in a group that takes CPU tensors, so that what the hosts share never waits for a device."
+    return world if "gloo" in dist.get_backend(world) else dist.new_group(backend="gloo")
 
 
 def _mean_of_rows(gradient: Tensor) -> Tensor:
     "The mean of the ranks' row-sparse gradients. NCCL reduces no sparse tensors, so the rows are gathered."
     gradient = gradient.coalesce()
     ranks, rows, values = dist.get_world_size(), gradient.indices()[0], gradient.values()
-    counts = [rows.new_zeros(1) for _ in range(ranks)]
-    dist.all_gather(counts, rows.new_tensor([len(rows)]))
+    counts = [torch.zeros(1, dtype=torch.int64) for _ in range(ranks)]
+    dist.all_gather(counts, torch.tensor([len(rows)]), _host_group(dist.group.WORLD))
     sizes, gathered = torch.cat(counts).tolist(), []
     for own in (rows, values):
         padded = torch.cat([own, own.new_zeros(max(sizes) - len(own), *own.shape[1:])])
@@ -74,8 +82,8 @@ def average_gradients(model: nn.Module) -> None:
     if not parameters:
         return
     own = [_NO_GRADIENT if p.grad is None else _SPARSE if p.grad.is_sparse else _DENSE for p in parameters]
-    kinds = torch.tensor(own, dtype=torch.uint8, device=parameters[0].device)
-    dist.all_reduce(kinds, dist.ReduceOp.MAX)
+    kinds = torch.tensor(own, dtype=torch.uint8)
+    dist.all_reduce(kinds, dist.ReduceOp.MAX, _host_group(dist.group.WORLD))
     dense: dict[torch.dtype, list[Tensor]] = {}
     for parameter, kind in zip(parameters, kinds.tolist(), strict=True):
         if kind == _NO_GRADIENT:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# %% ../../nbs/api/core/torch_internals.ipynb #865a0d68
+# %% ../../nbs/api/core/torch_internals.ipynb #ffc7af42
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -32,7 +32,10 @@ _OBJECTS = {
         "DisableTorchFunctionSubclass": "torch:_C.DisableTorchFunctionSubclass",
     },
     "measuring memory": {"profiler_enabled": "torch.autograd:_profiler_enabled"},
-    "averaging weights": {"foreach_lerp_": "torch:_foreach_lerp_"},
+    "averaging weights": {
+        "foreach_lerp_": "torch:_foreach_lerp_",
+        "SpectralNorm": "torch.nn.utils.parametrizations:_SpectralNorm",
+    },
     "training an ensemble": {
         "add_batch_dim": "torch:_C._functorch._add_batch_dim",
         "remove_batch_dim": "torch:_C._functorch._remove_batch_dim",

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/distributed/context.ipynb #96f40a47
+# %% ../../nbs/api/distributed/context.ipynb #116e38f1
 import atexit
 import io
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -21,19 +21,24 @@ from fastai.learner import Learner
 from fastai.torch_core import distrib_barrier, find_bs, num_distrib, to_detach
 from fastcore.basics import patch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 
+from fastsparana.core import torch_internals
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.members import ensemble_of
 from fastsparana.core.overrides import override_attribute
 from fastsparana.core.ranks import average_gradients, is_replicated, mean_over_replicas_, replicated
 from fastsparana.distributed.sharding import ShardedBatches, from_first_rank
 
-# %% ../../nbs/api/distributed/context.ipynb #b4878809
+# %% ../../nbs/api/distributed/context.ipynb #56976102
 class _SameStateCallback(ScopedCallback):
     "Keeps the ranks' weights, statistics and logs the same where gradients alone do not."
 
-    order = -100  # other callbacks start from rank 0's state
+    order, is_stored = orders.SAME_STATE, False
+
+    def on_join(self) -> None:
+        self.replace_on_learner("to_detach", partial(_detach_without_gathering, self.learn))
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -55,13 +60,6 @@ class _SameStateCallback(ScopedCallback):
         self._average_statistics()
 
     @contextmanager
-    def during_validate(self) -> Iterator[None]:
-        # Weight averaging recomputes the statistics from this rank's data in `before_validate`.
-        if self.learn.train_iter:
-            self._average_statistics()
-        yield
-
-    @contextmanager
     def around_validate(self) -> Iterator[None]:
         yield
         # Ranks that saw different metrics would disagree about stopping early, and hang.
@@ -70,7 +68,7 @@ class _SameStateCallback(ScopedCallback):
 
     def _average_statistics(self) -> None:
         for module in self.learn.model.modules():
-            if isinstance(module, _BatchNorm) and module.running_mean is not None and module.running_var is not None:
+            if isinstance(module, torch_internals.NormBase) and module.running_mean is not None:
                 mean_over_replicas_(self.learn.model, module.running_mean)
                 mean_over_replicas_(self.learn.model, module.running_var)
 
@@ -84,11 +82,12 @@ class _SameStateCallback(ScopedCallback):
             model.load_state_dict(model_state)
             opt.load_state_dict(opt_state)
 
-# %% ../../nbs/api/distributed/context.ipynb #214eee19
+# %% ../../nbs/api/distributed/context.ipynb #0abed5f4
 class _SplitBatchesCallback(ScopedCallback):
     "Trains on this rank's slice of each batch, and steps with the gradient of the whole."
 
-    order = GradientAccumulation.order + 1  # real steps only, and before unscaling and clipping
+    order, is_stored = orders.SPLIT_BATCHES, False
+    reads_sparse_gradients = True
     _shards: ShardedBatches | None = None
 
     @contextmanager
@@ -98,7 +97,7 @@ class _SplitBatchesCallback(ScopedCallback):
             return
         dls, shards = self.learn.dls, ShardedBatches(self.learn.dls.train)
         with (
-            override_attribute(dls, "loaders", [shards.loader, *dls.loaders[1:]]),
+            override_attribute(dls, "loaders", [shards, *dls.loaders[1:]]),
             override_attribute(self, "_shards", shards),
         ):
             yield
@@ -125,12 +124,21 @@ class _SplitBatchesCallback(ScopedCallback):
         if self._shards is not None:
             average_gradients(self.learn.model)
 
-# %% ../../nbs/api/distributed/context.ipynb #601cf57e
+# %% ../../nbs/api/distributed/context.ipynb #17098a17
 def _detach_without_gathering(learn: Learner, batch: Any, cpu: bool = True, gather: bool = True) -> Tensor:
     # Under torchrun fastai joins every rank's predictions, which is right only for the split loaders of its `distrib_ctx`.
     if hasattr(getattr(learn, "dl", None), "to_detach"):
         return learn.dl.to_detach(batch, cpu, gather)
     return to_detach(batch, cpu, gather=False)
+
+
+class _WholeValidationCallback(ScopedCallback):
+    "Stays on the Learner, since every rank still reads the whole validation set, which must count once."
+
+    is_stored = False
+
+    def around_validate(self) -> AbstractContextManager[None]:
+        return override_attribute(self.learn, "to_detach", partial(_detach_without_gathering, self.learn))
 
 
 def _leave_process_group() -> None:
@@ -150,7 +158,7 @@ def _join_process_group(learn: Learner, backend: str | None) -> None:
         dist.init_process_group(backend or ("nccl" if on_gpu else "gloo"))
         atexit.register(_leave_process_group)
 
-# %% ../../nbs/api/distributed/context.ipynb #1d02acf4
+# %% ../../nbs/api/distributed/context.ipynb #1b1fddf8
 @patch
 @contextmanager
 def distributed_ctx(
@@ -159,20 +167,20 @@ def distributed_ctx(
     | None = None,  # By default "nccl" for data on a GPU, otherwise "gloo". An existing process group is used as it is
 ) -> Iterator[Learner]:
     "Share the fits inside the block among the processes that `torchrun` started."
-    if (dist.get_world_size() if dist.is_initialized() else num_distrib()) <= 1:
+    if not dist.is_initialized() and num_distrib() <= 1:
         yield self
         return
     if is_replicated(self.model):
         raise RuntimeError("This Learner is already inside a distributed context.")
     _join_process_group(self, backend)
-    self.to_detach = partial(_detach_without_gathering, self)
+    self.remove_cb(_WholeValidationCallback).add_cb(_WholeValidationCallback())
     with ExitStack() as stack:
         if dist.get_rank():
             stack.enter_context(self.no_logging())
             if hasattr(self, "progress"):
                 stack.enter_context(self.no_bar())
-        if hasattr(self.model, "spread_over_ranks"):
-            stack.enter_context(self.model.spread_over_ranks(self))
+        if (ensemble := ensemble_of(self.model)) is not None:
+            stack.enter_context(ensemble.spread_over_ranks(self))
         else:
             stack.enter_context(replicated(self.model))
             stack.enter_context(self.added_cbs([_SameStateCallback(), _SplitBatchesCallback()]))

@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/distributed/sharding.ipynb #a2d4e6a1
+# %% ../../nbs/api/distributed/sharding.ipynb #024ca38b
 import sys
 from collections.abc import Iterator
+from itertools import chain, groupby
 from typing import Any
 
 import torch.distributed as dist
 import torch.utils.data
 from fastai.data.load import DataLoader
+from fastcore.basics import GetAttr
 
-# %% ../../nbs/api/distributed/sharding.ipynb #0070adc1
+# %% ../../nbs/api/distributed/sharding.ipynb #e9ae798c
 def from_first_rank(value: Any) -> Any:
     "Rank 0's `value`, on every rank."
     box = [value]
@@ -22,55 +24,64 @@ def from_first_rank(value: Any) -> Any:
     return box[0]
 
 
-def slice_of_batch(batch: list[Any], rank: int, ranks: int) -> list[Any]:
-    "This rank's items. The slices differ in length by at most one, and may be empty."
-    return batch[len(batch) * rank // ranks : len(batch) * (rank + 1) // ranks]
+def slice_of_batch(batch: list[Any], rank: int, ranks: int, least: int = 1) -> list[Any]:
+    "This rank's items: none, or at `least` so many if the batch has them. Slices with items differ by at most one."
+    busy = min(ranks, max(len(batch) // least, 1))
+    return batch[len(batch) * rank // busy : len(batch) * (rank + 1) // busy]
 
-# %% ../../nbs/api/distributed/sharding.ipynb #39f8f041
-class ShardedBatches:
-    "The indices that this rank loads of each batch of `source`, and `loader`, which loads them."
+# %% ../../nbs/api/distributed/sharding.ipynb #9e44d1f3
+class ShardedBatches(GetAttr):
+    "Stands in for the loader `source`, and yields this rank's slice of each of its batches."
+
+    _default = "source"
 
     def __init__(self, source: Any) -> None:
         self.source, self.rank, self.ranks = source, dist.get_rank(), dist.get_world_size()
         self.whole_sizes: list[int] = []
         self.own_sizes: list[int] = []
-        self.loader = self._torch_loader() if isinstance(source, torch.utils.data.DataLoader) else self._fastai_loader()
+        self._is_torch, text = isinstance(source, torch.utils.data.DataLoader), sys.modules.get("fastai.text.data")
+        if self._is_torch:
+            is_stream = isinstance(source.dataset, torch.utils.data.IterableDataset)
+            can_split = source.batch_sampler is not None and not is_stream
+        else:
+            can_split = isinstance(source, DataLoader) and source.indexed and source.bs
+        if not can_split:
+            raise TypeError("distributed_ctx needs a training loader that makes batches from an indexed dataset.")
+        if text and isinstance(source, text.LMDataLoader):
+            raise TypeError("distributed_ctx cannot split an LMDataLoader, whose items depend on the batch size.")
+        if not self._is_torch and source.bs % self.ranks:
+            raise ValueError(f"The batch size, {source.bs}, is that of all {self.ranks} ranks, and must divide by it.")
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def _slices(self) -> Iterator[list[Any]]:
         batches = from_first_rank(self._draw_batches())
-        slices = [slice_of_batch(batch, self.rank, self.ranks) for batch in batches]
-        self.whole_sizes, self.own_sizes = [len(each) for each in batches], [len(each) for each in slices]
-        # Every rank must take every step, so one that is left without items repeats one, at weight zero.
-        yield from (own or batch[:1] for own, batch in zip(slices, batches, strict=True))
+        self.whole_sizes = [len(each) for each in batches]
+        least = 2 if max(self.whole_sizes, default=0) >= 2 * self.ranks else 1
+        slices = [slice_of_batch(batch, self.rank, self.ranks, least) for batch in batches]
+        self.own_sizes = [len(each) for each in slices]
+        # Every rank must take every step, so one that is left without items repeats some, at weight zero.
+        yield from (own or batch[:least] for own, batch in zip(slices, batches, strict=True))
 
     def _draw_batches(self) -> list[list[Any]]:
         source = self.source
-        if isinstance(source, torch.utils.data.DataLoader):
-            return [list(batch) for batch in source.batch_sampler or ()]
+        if self._is_torch:
+            return [list(batch) for batch in source.batch_sampler]
         source.randomize()
         order = list(source.get_idxs())
         return [order[i * source.bs : (i + 1) * source.bs] for i in range(len(source))]
 
-    def _torch_loader(self) -> Any:
-        source = self.source
-        if source.batch_sampler is None or isinstance(source.dataset, torch.utils.data.IterableDataset):
-            raise TypeError("distributed_ctx needs a training loader that makes batches from an indexed dataset.")
-        kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
-        options = {name: getattr(source, name) for name in kept}
-        return torch.utils.data.DataLoader(source.dataset, batch_sampler=self, **options)
-
-    def _fastai_loader(self) -> Any:
-        source, text = self.source, sys.modules.get("fastai.text.data")
-        if not (isinstance(source, DataLoader) and source.indexed and source.bs):
-            raise TypeError("distributed_ctx needs a training loader that makes batches from an indexed dataset.")
-        if text and isinstance(source, text.LMDataLoader):
-            raise TypeError("distributed_ctx cannot split an LMDataLoader, whose items depend on the batch size.")
-        if source.bs % self.ranks:
-            raise ValueError(f"The batch size, {source.bs}, is that of all {self.ranks} ranks, and must divide by it.")
-        bs = source.bs // self.ranks
-        loader = source.new(get_idxs=lambda: [i for own in self for i in own], bs=bs, drop_last=False)
-        loader.n = len(source) * bs
-        return loader
+    def __iter__(self) -> Iterator[Any]:
+        source, slices = self.source, self._slices()
+        if self._is_torch:
+            kept = ("num_workers", "collate_fn", "pin_memory", "timeout", "worker_init_fn", "multiprocessing_context")
+            options = {name: getattr(source, name) for name in kept}
+            yield from torch.utils.data.DataLoader(source.dataset, batch_sampler=slices, **options)
+            return
+        for size, run in groupby(slices, len):
+            indices = list(chain.from_iterable(run))
+            # Workers that are not forked get the loader as a pickle, which takes a list's method and no lambda.
+            loader = source.new(get_idxs=indices.copy, bs=size, drop_last=False)
+            loader.n = len(indices)
+            yield from loader

@@ -137,3 +137,16 @@ def test_evaluating_returns_each_module_to_its_mode_through_its_own_method():
         raise KeyboardInterrupt
     assert [each.training for each in model] == [True, False, True]
     assert not model[0].merged and torch.backends.cudnn.enabled
+
+
+def test_a_callback_that_is_not_stored_leaves_nothing_in_a_pickle():
+    class Passing(ScopedCallback):
+        is_stored = False
+
+        def on_join(self):
+            self.replace_on_learner("lr", 5.0)
+
+    learn = learner(Passing(), lr=1.0)
+    assert b"fastsparana" not in pickle.dumps(learn)
+    assert (pickle.loads(pickle.dumps(learn)).lr, learn.lr) == (1.0, 5.0)
+    assert learn.passing in learn.cbs

@@ -1,6 +1,6 @@
 import random
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
@@ -181,7 +181,7 @@ def test_what_a_callback_opens_for_a_batch_is_closed(fails):
 
     learn = learner(Perturbs())
     bias = learn.model[0].bias.detach().clone()
-    with pytest.raises(OSError) if fails else suppress(), side_pass(learn) as steps:
+    with pytest.raises(OSError) if fails else nullcontext(), side_pass(learn) as steps:
         next(steps)
     torch.testing.assert_close(learn.model[0].bias, bias)
     assert not torch.is_autocast_enabled("cpu")

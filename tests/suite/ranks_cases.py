@@ -1,5 +1,6 @@
 """Data-parallel runs. Under torchrun this file runs them all; the tests run each in one process too."""
 
+import pickle
 import sys
 from functools import partial
 
@@ -112,6 +113,37 @@ def after_lr_find():
 @case
 def batchnorm():
     return fitted(learner(nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))))
+
+
+@case
+def batchnorm_with_a_last_batch_of_three():
+    return fitted(learner(nn.Sequential(nn.Linear(12, 8), nn.BatchNorm1d(8), nn.Linear(8, 3)), count=67))
+
+
+@case
+def last_batch_of_three_items():
+    return fitted(learner(mlp(), count=67))
+
+
+class Pickled(DataLoader):
+    """Refuses, as a worker that is not forked does, a loader that cannot be pickled."""
+
+    def __iter__(self):
+        pickle.dumps(self)
+        return super().__iter__()
+
+
+@case
+def loader_for_spawned_workers():
+    return fitted(learner(mlp(), count=69, loader=Pickled))
+
+
+@case
+def gathers_again_after_the_block():
+    learn = fitted(learner(mlp()))
+    assert learn.to_detach(torch.tensor([rank_distrib()])).tolist() == list(range(num_distrib() or 1))
+    assert len(learn.get_preds()[0]) == 21
+    return learn
 
 
 @case

@@ -8,7 +8,14 @@ from tests.suite import ranks_cases
 from tests.suite.processes import run_module
 
 # These draw random numbers, or batch statistics, on each rank, so one process is not their oracle.
-RANK_DEPENDENT = {"batchnorm", "averaged_batchnorm", "set", "dropconnect", "ddp:dropconnect"}
+RANK_DEPENDENT = {
+    "batchnorm",
+    "batchnorm_with_a_last_batch_of_three",
+    "averaged_batchnorm",
+    "set",
+    "dropconnect",
+    "ddp:dropconnect",
+}
 
 
 @pytest.fixture(scope="module")

@@ -5,26 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #f551b14e
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #c926e348
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any
 
 from fastai.callback.core import Callback, event
-from fastai.learner import Learner
+from fastai.learner import Learner, SkipToEpoch
 from fastcore.basics import noop, patch
 
 _STAGES = ("fit", "epoch", "train", "validate", "batch", "backward", "step")
 _NAMES = {stage: tuple(f"{when}_{stage}" for when in ("around", "during", "before", "after")) for stage in _STAGES}
 _by_order = attrgetter("order")
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #b7ea1a06
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #5e649aa5
 class ScopedCallback(Callback):
     "A callback whose scopes are always left, whatever is raised, and which is told when it joins or leaves a Learner."
 
-    in_side_passes = False
+    in_side_passes = False  # whether it takes part in them
+    is_stored = True  # whether exports and copies of its Learner hold it, and what it replaced there
+    part_of_the_model = False  # whether a Learner over one member of an ensemble needs it too
     _replaced: dict[str, tuple[dict[str, Any], Any]] = {}  # noqa: RUF012  (replaced, never changed in place)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -62,11 +64,14 @@ class ScopedCallback(Callback):
         "Whether the Learner's `name` is still what this callback set it to."
         return name in self._replaced and vars(self.learn).get(name) is self.replacement(name)
 
-    def _withdraw(self) -> None:
-        attributes = vars(self.learn)
+    def _put_back(self, attributes: dict[str, Any]) -> None:
         for name in filter(self.is_replacing, self._replaced):
             del attributes[name]
             attributes.update(self._replaced[name][0])
+
+    def _withdraw(self) -> None:
+        attributes = vars(self.learn)
+        self._put_back(attributes)
         self._replaced = {}
         self.on_leave()
         if not any(isinstance(each, ScopedCallback) and each is not self for each in self.learn.cbs):
@@ -79,7 +84,7 @@ for _around, _during, *_ in _NAMES.values():
     setattr(ScopedCallback, _around, None)
     setattr(ScopedCallback, _during, None)
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #5499fd2d
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #f23a7867
 def _is_fastais(method: Callable[..., Any]) -> bool:
     return method.__module__ == "fastai.learner"
 
@@ -147,7 +152,13 @@ def _run_stage(
 
 
 def _state_to_store(learn: Any) -> dict[str, Any]:
-    return {name: value for name, value in type(learn).__getstate__(learn).items() if name not in _STAND_INS}
+    state = {name: value for name, value in type(learn).__getstate__(learn).items() if name not in _STAND_INS}
+    for callback in learn.cbs:
+        if isinstance(callback, ScopedCallback) and not callback.is_stored:
+            callback._put_back(state)
+            state.pop(callback.name, None)
+            state["cbs"] = state["cbs"].filter(partial(is_not, callback))
+    return state
 
 
 _STAND_INS: dict[str, Any] = {"_with_events": _run_stage, "_call_one": call_event, "__getstate__": _state_to_store}
@@ -163,11 +174,16 @@ def __copy__(self: Learner) -> Learner:
     "A shallow copy, whose events run on the copy."
     other = type(self).__new__(type(self))
     other.__setstate__(self.__getstate__())
-    if any(isinstance(each, ScopedCallback) for each in self.cbs):
+    if any(isinstance(each, ScopedCallback) for each in other.cbs):
         _wrap(other)
     return other
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #84de7e7c
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #d767c9de
 def in_lr_find(learn: Learner) -> bool:
     "Whether the running fit is `lr_find`'s trial, whose effects must not last."
     return "lr_finder" in vars(learn)
+
+
+def is_resuming(learn: Learner) -> bool:
+    "Whether the running fit was given a `start_epoch`."
+    return any(isinstance(each, SkipToEpoch) for each in learn.cbs)

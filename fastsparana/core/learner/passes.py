@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #03fb8d4f
+# %% ../../../nbs/api/core/learner/passes.ipynb #50ae52e1
 import inspect
 import random
 import threading
@@ -16,7 +16,7 @@ from functools import partial
 from itertools import islice
 from operator import attrgetter
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,9 +25,9 @@ from fastai.callback.core import Callback
 from fastai.callback.fp16 import NonNativeMixedPrecision
 from fastai.callback.mixup import MixHandler
 from fastai.callback.training import BnFreeze, set_bn_eval
-from fastai.learner import AvgLoss, CastToTensor, Learner
+from fastai.learner import AvgLoss, Learner, before_batch_cb
 from fastai.losses import BaseLoss
-from fastai.torch_core import default_device, trainable_params
+from fastai.torch_core import TensorBase, default_device
 from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor, nn
@@ -41,7 +41,7 @@ from fastsparana.core.overrides import evaluating, in_mode, override_attribute
 # A callback may end an epoch or a fit, and a side pass is neither.
 _ENDINGS = tuple(getattr(cancels, f"Cancel{stage}Exception") for stage in ("Train", "Valid", "Epoch", "Fit"))
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #61406672
+# %% ../../../nbs/api/core/learner/passes.ipynb #f0e235da
 def _own(callback: Callback, name: str) -> Any:
     "An attribute of `callback` itself, since `getattr` would go on to the Learner and the model."
     return vars(callback).get(name, getattr(type(callback), name, None))
@@ -64,41 +64,38 @@ def _tell(callbacks: Iterable[Callback], name: str) -> None:
                 callback(name)
 
 
-def _under_way(learn: Learner) -> tuple[set[str], list[tuple[Callback, str]]]:
-    "The methods of `learn`, and the events, that this thread is inside. fastai keeps no flag that outlives Ctrl-C."
-    frame, methods, events = inspect.currentframe(), set(), []
+def calls_under_way(owner: Learner | Callback) -> dict[str, dict[str, Any]]:
+    "The local variables of each of fastai's methods of `owner` that this thread is inside. No flag would survive Ctrl-C."
+    frame, calls = inspect.currentframe(), dict[str, dict[str, Any]]()
     while frame is not None:
-        if frame.f_code is Callback.__call__.__code__:
-            events.append((frame.f_locals["self"], frame.f_locals["event_name"]))
-        elif frame.f_globals.get("__name__") == "fastai.learner" and frame.f_locals.get("self") is learn:
-            methods.add(frame.f_code.co_name)
+        if frame.f_globals.get("__name__", "").startswith("fastai.") and frame.f_locals.get("self") is owner:
+            calls.setdefault(frame.f_code.co_name, dict(frame.f_locals))
         frame = frame.f_back
-    return methods, events
+    return calls
 
 
 def in_side_pass(learn: Learner) -> bool:
     "Whether the events that are firing are those of a side pass."
     return "_side_pass_thread" in vars(learn)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #0739e79d
+# %% ../../../nbs/api/core/learner/passes.ipynb #7164d65c
 def _rewind_later(value: Any, stack: ExitStack) -> None:
     if isinstance(value, random.Random):
         stack.callback(value.setstate, value.getstate())
-    elif isinstance(value, torch.Generator):
-        stack.callback(value.set_state, value.get_state())
-    elif isinstance(value, np.random.RandomState):
-        stack.callback(value.set_state, value.get_state())
+    elif isinstance(value, torch.Generator | np.random.RandomState):
+        stack.callback(value.set_state, cast(Any, value.get_state()))
     elif isinstance(value, np.random.Generator):
         stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
 
 
 def _keep_order(loader: Any, stack: ExitStack) -> None:
     "Have `loader` shuffle its next epoch as if it had not been read."
-    for owner in (loader, getattr(loader, "__dict__", {}).get("sampler")):
-        attributes = getattr(owner, "__dict__", {})
-        for name in attributes.keys() & {"rng", "generator"}:
-            stack.callback(attributes.__setitem__, name, attributes[name])
-            _rewind_later(attributes[name], stack)
+    attributes = getattr(loader, "__dict__", {})
+    for name in attributes.keys() & {"rng", "generator"}:
+        stack.callback(attributes.__setitem__, name, attributes[name])
+        _rewind_later(attributes[name], stack)
+    for name in attributes.keys() & {"sampler", "batch_sampler", "source"}:
+        _keep_order(attributes[name], stack)
 
 
 def _keep(owners: Iterable[Any], covered: Iterable[Any], stack: ExitStack) -> None:
@@ -217,12 +214,17 @@ def _steps(
             _forward(learn, callbacks, isinstance(batch, Mapping) and _takes_keywords(learn.model, learn.xb))
             yield Step(learn.xb, learn.yb, learn.pred, learn.loss)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #4ba156b1
+# %% ../../../nbs/api/core/learner/passes.ipynb #464a7be4
+def _uncast(_: Callback, *batches: tuple[Any, ...]) -> list[tuple[Any, ...]]:
+    "fastai's tensor classes refuse to meet in a loss. Other subclasses, such as an ensemble's, carry meaning."
+    return [tuple(each.as_subclass(Tensor) if isinstance(each, TensorBase) else each for each in b) for b in batches]
+
+
 def _as_learner(target: Any) -> Any:
     if isinstance(target, Learner):
         return target
     no_data = SimpleNamespace(device=None, train=None, valid=None)
-    return Learner(no_data, target, noop, cbs=CastToTensor(), default_cbs=False)
+    return Learner(no_data, target, noop, cbs=before_batch_cb(_uncast), default_cbs=False)
 
 
 def to_data_device(learn: Any, model: nn.Module | None = None) -> torch.device:
@@ -241,7 +243,7 @@ def _begin(learn: Any, callbacks: list[Callback], training: bool, is_set_up: boo
     vars(learn).setdefault("smooth_loss", torch.zeros(()))
     if isinstance(mixer := getattr(learn.loss_func, "__self__", None), MixHandler):
         learn.loss_func = mixer.old_lf
-    if training and learn.opt is None and trainable_params(learn.model):
+    if training and learn.opt is None and any(each.requires_grad for each in learn.model.parameters()):
         learn.create_opt()  # for the schedulers
     if not is_set_up:
         with override_attribute(learn, "gather_preds", cancels.GatherPredsCallback()):
@@ -267,7 +269,7 @@ def side_pass(
 ) -> Iterator[Iterator[Step]]:
     "A block that gets the steps of a pass over `dl`. Each runs as it is asked for."
     learn = _as_learner(target)
-    (running, events), thread = _under_way(learn), threading.get_ident()
+    running, thread = calls_under_way(learn).keys(), threading.get_ident()
     is_nested = vars(learn).get("_side_pass_thread") == thread
     is_set_up = is_nested or not running.isdisjoint(("_do_fit", "_do_epoch_validate"))
     with ExitStack() as stack:
@@ -282,8 +284,9 @@ def side_pass(
         callbacks = sorted((each for each in learn.cbs if _takes_part(each, is_set_up)), key=attrgetter("order"))
         stack.enter_context(undisturbed_randomness(device))
         _keep(callbacks, [vars(learn), model, learn.opt and _hyperparameters(learn.opt)], stack)
-        for callback, name in events:  # The event that asked for this pass would ask again.
-            stack.enter_context(override_attribute(callback, name, noop))
+        for callback in callbacks:
+            if call := calls_under_way(callback).get("__call__"):  # The event that asked for this pass would ask again.
+                stack.enter_context(override_attribute(callback, call["event_name"], noop))
         learn.model, learn._side_pass_thread = model, thread
         learn.loss_func = learn.loss_func if loss_func is None else loss_func
         if isinstance(learn.loss_func, nn.Module | BaseLoss):
