@@ -66,7 +66,7 @@ class _SealedFiles:
             file.write(self._seal(content) + content)
 
 
-class _Cache(FunctionCache):
+class _SealedCache(FunctionCache):
     """Numba caches beside the source, or else in the user's cache folder. Where that fails, each process compiles."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -82,7 +82,7 @@ class _Cache(FunctionCache):
 
 def _cached(kernel: Any, function: Callable[..., Any]) -> Any:
     with suppress(RuntimeError, OSError):  # there is no folder to write in
-        kernel._cache = _Cache(function)
+        kernel._cache = _SealedCache(function)
     return kernel
 
 
@@ -111,8 +111,8 @@ class Native:
 
     @functools.cached_property
     def address(self) -> int:
-        parameters = [_NATIVE_TYPES[kind] for name, kind in self._function.__annotations__.items() if name != "return"]
-        kernel = CFunc(self._function, (parameters, numba.int64), {}, {"error_model": "numpy", "_nrt": False})
+        kinds = [_NATIVE_TYPES[kind] for name, kind in self._function.__annotations__.items() if name != "return"]
+        kernel: Any = CFunc(self._function, (tuple(kinds), numba.int64), {}, {"error_model": "numpy", "_nrt": False})
         _cached(kernel, self._function).compile()
         self._compiled.append(kernel)
         return kernel.address

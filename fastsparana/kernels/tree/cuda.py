@@ -31,11 +31,11 @@ class BinaryLevels(torch.autograd.Function):
     ) -> Tensor:
         (width, pair_width), n_rows = weight.shape, int(level_starts[-1])
         size, (plan, n_tiles) = pair_width // 2, schedule(level_starts, children, _ROWS)
-        ctx.sizes = n_tiles, size, width != size
+        ctx.sizes = sizes = n_tiles, size, width != size
         hidden, gates = leaves.new_empty(n_rows, size), leaves.new_empty(len(children) // 2, width)
         memory = hidden if width == size else torch.empty_like(hidden)
         buffers = upload(torch.from_numpy(plan), leaves.device), leaves.contiguous(), gates, hidden, memory
-        _run(cuda_kernels.forward, *ctx.sizes, width, *buffers, weight.T.contiguous(), bias.contiguous())
+        _run(cuda_kernels.forward, *sizes, width, *buffers, weight.T.contiguous(), bias.contiguous())
         ctx.save_for_backward(*buffers, weight)
         ctx.children = slice(plan[1], plan[2])
         return hidden
@@ -43,12 +43,12 @@ class BinaryLevels(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (*buffers, weight), (_, size, is_lstm) = ctx.saved_tensors, ctx.sizes
+        (*buffers, weight), (n_tiles, size, is_lstm) = ctx.saved_tensors, ctx.sizes
         plan, leaves, gates, hidden, _ = buffers
         d_leaves, d_gates = torch.empty_like(leaves), torch.empty_like(gates)
         inbox = gates.new_empty(2 * gates.shape[0], size * (1 + is_lstm))
         given = weight.contiguous(), grad.contiguous()
-        _run(cuda_kernels.backward, *ctx.sizes, 2 * size, *buffers, *given, inbox, d_leaves, d_gates)
+        _run(cuda_kernels.backward, n_tiles, size, is_lstm, 2 * size, *buffers, *given, inbox, d_leaves, d_gates)
         d_weight = None
         if ctx.needs_input_grad[1]:
             d_weight = d_gates.T @ hidden.index_select(0, plan[ctx.children]).view(-1, 2 * size)

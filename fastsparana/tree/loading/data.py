@@ -56,7 +56,7 @@ class NodeLabelsBlock(TransformBlock):
     ) -> None:
         super().__init__(type_tfms=[_new_each_time(partial(TreeClasses, None if vocab is None else list(vocab)))])
 
-# %% ../../../nbs/api/tree/loading/data.ipynb #9f0f8e42
+# %% ../../../nbs/api/tree/loading/data.ipynb #ead0c999
 class TreeDataLoaders(DataLoaders):
     "`DataLoaders` made from lists of trees. The test split, if there is one, is `dls.test` or `dls[2]`."
 
@@ -82,6 +82,7 @@ class TreeDataLoaders(DataLoaders):
             splits.append(list(range(len(trees), len(trees) + len(split))))
             trees += split
         root_only = root_only or (classes is None and _only_roots_have_scores(train))
+        get_y: Callable[[Tree], Any] | None
         if not root_only:
             labels, get_y = NodeLabelsBlock(classes), None
         elif classes is None and are_scores(tree.label for tree in train):
