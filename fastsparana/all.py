@@ -6,18 +6,18 @@
 __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGradientsCallback', 'AvgWeightsCallback', 'DiLoCo',
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
            'DataParallelEnsembleModule', 'FGECallback', 'EMACallback', 'SWACallback', 'peak_memory', 'SBPCallback',
-           'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'BlockBranches', 'register_block',
-           'SparsityMetric', 'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'SparseConv2d',
-           'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback',
-           'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights',
-           'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback',
-           'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch',
-           'WordVocab', 'TreeCallback', 'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock',
-           'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees',
-           'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy',
-           'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
+           'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'SparsityMetric', 'layer_table',
+           'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'SparseConv2d', 'SparseLayer', 'SparseLinear',
+           'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty', 'plot_inputs',
+           'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve', 'PruneCallback',
+           'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
+           'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
+           'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders',
+           'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args',
+           'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees',
+           'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
-# %% ../nbs/api/all.ipynb #c3093323
+# %% ../nbs/api/all.ipynb #3632ac95
 from .averaging.trajectory import EMACallback, SWACallback
 from .core.memory import peak_memory
 from .distributed.context import distributed_ctx
@@ -52,7 +52,6 @@ from .pruning.scores import weight_scores
 from .pruning.subsets import TrainSubsetCallback
 from .sbp.callback import SBPCallback, sbp_splitter
 from .sbp.context import stochastic_backprop
-from .sbp.engine.tokens import BlockBranches, register_block
 from .sbp.plots import plot_kept_frames
 from .sbp.report import measure_sbp
 from .sparse.convert import sparsify, to_dense, to_sparse
@@ -73,7 +72,7 @@ from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
 from .tree.tree import Tree
 
-# %% ../nbs/api/all.ipynb #20f7d9df
+# %% ../nbs/api/all.ipynb #bbe516af
 _all_ = [
     "BackdropCallback",
     "DropConnectCallback",
@@ -98,8 +97,6 @@ _all_ = [
     "stochastic_backprop",
     "plot_kept_frames",
     "measure_sbp",
-    "BlockBranches",
-    "register_block",
     "SparsityMetric",
     "layer_table",
     "model_sparsity",

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# %% ../../nbs/api/core/torch_internals.ipynb #ffc7af42
+# %% ../../nbs/api/core/torch_internals.ipynb #00497faf
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -49,6 +49,7 @@ _OBJECTS = {
     "stochastic backpropagation": {
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "current_graph_task_id": "torch:_C._current_graph_task_id",
+        "top_saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
         "batch_norm_with_statistics": "torch:ops.aten._batch_norm_impl_index",
     },
     "choosing between a kernel and torch's own operators": {

@@ -66,20 +66,20 @@ class SBPCallback(ScopedCallback):
         if self.learn.training and self._engine is not None and not in_lr_find(self.learn):
             self.kept_history.append(self._engine.kept)
 
-# %% ../../nbs/api/sbp/callback.ipynb #bea4661f
+# %% ../../nbs/api/sbp/callback.ipynb #fd5aac82
 def sbp_splitter(
     model: nn.Module,  # The model of a Learner
     modules: Modules = None,  # As for `SBPCallback`; use `partial` to give it
 ) -> list[list[nn.Parameter]]:
     "Two parameter groups: the spatial part that SBP applies to, and the rest."
     model = module_tree(model)
-    sites = find_sites(model, Settings(1, modules, "uniform", False))
+    sites = find_sites(model, Settings(1, modules, "uniform", False), skips_frozen=False)
     if modules is None:
-        sites = [site for site in sites if not site.kind and is_spatial(site.module)] or (
-            sites if sites[0].kind else sites[:1]
+        sites = [site for site in sites if not site.is_block and is_spatial(site.module)] or (
+            sites if sites[0].is_block else sites[:1]
         )
     spatial = {id(each) for site in sites for each in site.module.parameters()}
-    if sites[0].kind:
+    if sites[0].is_block:
         # A transformer's embeddings, and the layers between its blocks, are those defined before its last block under SBP.
         for name, module in model.named_modules():
             spatial |= {id(each) for each in module.parameters(recurse=False)}

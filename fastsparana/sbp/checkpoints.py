@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sbp/checkpoints.ipynb #8387b9e3
+# %% ../../nbs/api/sbp/checkpoints.ipynb #cdfcb09b
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,10 +15,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastsparana.core.overrides import override_forward
-from fastsparana.sbp.blocks import block_kind
+from fastsparana.sbp.blocks import blocks_of
 from fastsparana.sbp.sites import Site
 
-# %% ../../nbs/api/sbp/checkpoints.ipynb #ae54ab30
+# %% ../../nbs/api/sbp/checkpoints.ipynb #c7250016
 def _is_stack(module: nn.Module) -> bool:
     return type(module).forward is nn.Sequential.forward
 
@@ -41,9 +41,12 @@ def _in_segments(stack: nn.Module, forward: Callable[..., Any], x: Any) -> Any:
 
 def _checkpoint_parts(module: nn.Module, stack: ExitStack) -> None:
     parts = [child for child in module.children() if list(child.children())]
-    if _is_stack(module):
+    if blocks := blocks_of(module):
+        for name in blocks:
+            stack.enter_context(override_forward(module.get_submodule(name), partial(checkpoint, use_reentrant=False)))
+    elif _is_stack(module):
         stack.enter_context(override_forward(module, partial(_in_segments, module)))
-    elif not parts or block_kind(module):
+    elif not parts:
         stack.enter_context(override_forward(module, partial(checkpoint, use_reentrant=False)))
     else:
         for part in parts:
@@ -53,10 +56,7 @@ def _checkpoint_parts(module: nn.Module, stack: ExitStack) -> None:
 @contextmanager
 def checkpointed(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
     "Checkpoint the encoders among `sites` or, if they are blocks, all the blocks of `model`."
-    modules = (
-        [each for each in model.modules() if block_kind(each)] if sites[0].kind else [site.module for site in sites]
-    )
     with ExitStack() as stack:
-        for module in modules:
+        for module in [model] if sites[0].is_block else [site.module for site in sites]:
             _checkpoint_parts(module, stack)
         yield

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['stochastic_backprop']
 
-# %% ../../nbs/api/sbp/context.ipynb #141ab70b
-import random
+# %% ../../nbs/api/sbp/context.ipynb #3cd4e1e2
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -20,14 +19,13 @@ from torch import Tensor, nn
 
 from fastsparana.core.members import ensemble_of, module_tree, one_by_one
 from fastsparana.core.overrides import override_attribute, override_forward
-from fastsparana.sbp.blocks import KNOWN_BLOCKS
+from fastsparana.sbp.blocks import is_inside
 from fastsparana.sbp.engine.draws import generator_fingerprint
 from fastsparana.sbp.engine.frames import keep_frames
+from fastsparana.sbp.engine.graphs import in_backward, saving_hook, tensors_of
 from fastsparana.sbp.engine.layouts import Layout, clip_shape
 from fastsparana.sbp.engine.passes import ForwardPass, recall
-from fastsparana.sbp.engine.picks import check_repeated, explained
-from fastsparana.sbp.engine.replay import Snapshot, in_backward, tensors_of, without_graph
-from fastsparana.sbp.engine.tokens import BlockBranches
+from fastsparana.sbp.engine.tokens import BlockRun
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
     Modules,
@@ -35,8 +33,8 @@ from fastsparana.sbp.sites import (
     Settings,
     Site,
     find_sites,
-    is_inside,
     is_time_distributed,
+    whole_blocks_of,
 )
 
 Forward = Callable[..., Any]
@@ -81,7 +79,7 @@ def _report_norms(clock: _Clock, outputs: list[Tensor], time_dim: int) -> None:
         if choice.wants("gradients") and output.requires_grad:
             output.register_hook(lambda grad: None if grad is None else tell("gradients", grad))
 
-# %% ../../nbs/api/sbp/context.ipynb #b7d9eb4e
+# %% ../../nbs/api/sbp/context.ipynb #afe73308
 class Engine:
     "Puts SBP on a model for the length of a `with` block."
 
@@ -114,10 +112,12 @@ class Engine:
             stack.callback(self._close)
             stack.enter_context(one_by_one(model, "SBP draws frames for each member"))
             for site in self._sites:
-                wrapper = self._block if site.kind else self._encoder
+                wrapper = self._block if site.is_block else self._encoder
                 wrapper = self._time_distributed if is_time_distributed(site.module) else wrapper
                 stack.enter_context(override_forward(site.module, _eager(partial(wrapper, site))))
                 stack.enter_context(override_attribute(site.module, "_under_sbp", True))
+            for block in whole_blocks_of(root, self._sites):
+                stack.enter_context(override_forward(block, _eager(partial(self._whole_block, block))))
             for name, module in root.named_modules():
                 if is_time_distributed(module) and any(is_inside(site.name, name) for site in self._sites):
                     stack.enter_context(
@@ -151,7 +151,9 @@ class Engine:
         self._has_applied |= bool(running.calls)
         if not self._has_applied:
             names = ", ".join(repr(site.name) for site in self._sites)
-            raise ValueError(f"SBP had nothing to apply to: {names} did not run, or ran only as a head. {HOW_TO_NAME}")
+            raise ValueError(
+                f"SBP had nothing to apply to: {names} did not run, or ran only as a head, or added no branch to its input. {HOW_TO_NAME}"
+            )
         return output
 
     def _decide(self, site: Site, x: Tensor, decide: Callable[[ForwardPass], Any]) -> Any:
@@ -218,31 +220,23 @@ class Engine:
         call = None if x.is_nested else self._decide(site, x, lambda run: run.token_call(site, x))
         if call is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        assert site.kind is not None
         call.observe("features", x)
-        check, expected = self._is_check_due(site), None
-        if check and not (site.kind in KNOWN_BLOCKS.values() and hasattr(forward, "__self__")):
-            expected = _trial(site.module, partial(forward, *args, **kwargs), x.device)
-        output = site.kind.forward(site.module, BlockBranches(site.module, call, check), *args, **kwargs)
-        if expected is not None:
-            with explained(call.name, "Its forward pass is not the one registered for its class: see register_block."):
-                for own, registered in zip(tensors_of(expected), tensors_of(output), strict=True):
-                    check_repeated(own, registered)
+        output = (run := BlockRun(site.module, call))(forward, *args, **kwargs)
+        if self._running and not run.has_applied and any(each.requires_grad for each in tensors_of(output)):
+            self._running.calls.pop(site.name, None)
         return output
+
+    def _whole_block(self, block: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        sizes = [each.numel() for each in tensors_of((args, kwargs)) if each.ndim]
+        is_large = self._running and sizes and 0 < self._running.largest_block <= sizes[0]
+        if not is_large or not torch.is_grad_enabled() or in_backward() or saving_hook():  # or checkpointed already
+            return forward(*args, **kwargs)
+        return BlockRun(block, None)(forward, *args, **kwargs)
 
 
 def _eager(wrapper: Forward) -> Forward:
     "Keep `torch.compile` out of `wrapper`, without importing the compiler if nobody else has."
     return torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper
-
-
-def _trial(module: nn.Module, run: Callable[[], Any], device: torch.device) -> Any:
-    "The result of `run`, with the module and the random generators left as they were."
-    python_random, devices = random.getstate(), [] if device.type == "cpu" else [device]
-    with torch.random.fork_rng(devices, device_type=device.type), without_graph(), Snapshot(module).restored():
-        output = run()
-    random.setstate(python_random)
-    return output
 
 # %% ../../nbs/api/sbp/context.ipynb #e9ecd3d7
 @contextmanager

@@ -5,29 +5,25 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sbp/sites.ipynb #0f5ba03a
+# %% ../../nbs/api/sbp/sites.ipynb #400e90da
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 from torch.jit import ScriptModule
 
-from fastsparana.sbp.blocks import block_kind
+from fastsparana.sbp.blocks import blocks_of, class_tokens_of, has_attention, is_convolution, is_inside, outermost
 from fastsparana.sbp.engine.samplers import Sampler
-from fastsparana.sbp.engine.tokens import BlockKind
 
 Modules = str | nn.Module | Sequence[str | nn.Module] | None
 Ratios = float | Sequence[float] | Mapping[Any, float]
 
-HOW_TO_NAME = (
-    "Name the per-frame part, as in SBPCallback(0.25, modules='encoder'), "
-    "or describe your kind of transformer block with register_block."
-)
+HOW_TO_NAME = "Name the per-frame part, as in SBPCallback(0.25, modules='encoder')."
 
-# %% ../../nbs/api/sbp/sites.ipynb #0c761b60
+# %% ../../nbs/api/sbp/sites.ipynb #e382bde2
 @dataclass
 class Settings:
     "The arguments of `SBPCallback`, checked."
@@ -91,12 +87,12 @@ class Site:
     name: str
     module: nn.Module
     ratio: float = 1.0
-    kind: BlockKind | None = None  # None for a per-frame encoder
+    is_block: bool = False  # or else a per-frame encoder
     is_candidate: bool = False  # found and not named, so the forward pass may still show it to be a head
     class_tokens: int = 0
     cell: int = 1  # the side of the square of its tokens that the top block under SBP sees as one
 
-# %% ../../nbs/api/sbp/sites.ipynb #5f2953eb
+# %% ../../nbs/api/sbp/sites.ipynb #c5d559c4
 def is_time_distributed(module: nn.Module) -> bool:
     return any(
         kind.__name__ == "TimeDistributed" and kind.__module__ == "fastai.layers" for kind in type(module).__mro__
@@ -104,28 +100,30 @@ def is_time_distributed(module: nn.Module) -> bool:
 
 
 def is_spatial(module: nn.Module) -> bool:
-    return any(hasattr(each, "kernel_size") or block_kind(each) for each in module.modules())
+    return any(map(is_convolution, module.modules())) or bool(blocks_of(module))
 
 
-def is_inside(name: str, outer: str) -> bool:
-    return name != outer and (not outer or name.startswith(outer + "."))
+def _frozen_at_the_bottom(model: nn.Module, blocks: list[str]) -> int:
+    "How many blocks come before the first trainable parameter."
+    count = 0
+    for name, module in model.named_modules():
+        if any(each.requires_grad for each in module.parameters(recurse=name in blocks)):
+            return count if count < len(blocks) else 0
+        count += name in blocks
+    return 0
 
 
-def _outermost(modules: dict[str, nn.Module], wanted: Callable[[nn.Module], Any]) -> list[str]:
-    names: list[str] = []
-    for name, module in modules.items():
-        if not (names and is_inside(name, names[-1])) and wanted(module):
-            names.append(name)
-    return names
-
-
-def _found(modules: dict[str, nn.Module], whole_blocks: int | None) -> list[str]:
-    encoders = _outermost(modules, lambda each: is_time_distributed(each) and list(each.parameters()))
+def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, skips_frozen: bool) -> list[str]:
+    modules = dict(model.named_modules())
+    encoders = outermost(
+        name for name, each in modules.items() if is_time_distributed(each) and list(each.parameters())
+    )
     if any(is_spatial(modules[name]) for name in encoders):
         return encoders
-    blocks = _outermost(modules, block_kind)
     if blocks and whole_blocks is not None and whole_blocks >= len(blocks):
         raise ValueError(f"whole_blocks={whole_blocks} leaves none of the model's {len(blocks)} blocks to SBP.")
+    if skips_frozen and whole_blocks is None:
+        blocks = blocks[_frozen_at_the_bottom(model, blocks) :]
     return encoders + blocks[: len(blocks) - (round(len(blocks) / 3) if whole_blocks is None else whole_blocks)]
 
 
@@ -146,46 +144,39 @@ def names_of(model: nn.Module, wanted: Any) -> list[str]:
     return [name]
 
 
-def _expanded(model: nn.Module, name: str) -> list[str]:
+def _expanded(model: nn.Module, name: str, blocks: list[str]) -> list[str]:
     module = model.get_submodule(name)
     children = [f"{name}.{child}".lstrip(".") for child, _ in module.named_children()]
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict | nn.Sequential | nn.TransformerEncoder):
+        return [name]
+    parts = [each for child in children for each in _expanded(model, child, blocks)]
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
-        return [each for child in children for each in _expanded(model, child)]
-    if isinstance(module, nn.Sequential | nn.TransformerEncoder):
-        blocks = [
-            each for child in children for each in _expanded(model, child) if block_kind(model.get_submodule(each))
-        ]
-        has_convolutions = any(hasattr(each, "kernel_size") for each in module.modules())
-        return blocks if blocks and not has_convolutions else [name]
-    return [name]
-
-
-def _class_tokens(model: nn.Module, site: Site) -> int:
-    parts = site.name.split(".")
-    for depth in reversed(range(len(parts))):
-        owner = model.get_submodule(".".join(parts[:depth]))
-        if isinstance(getattr(owner, "num_prefix_tokens", None), int):
-            return vars(owner)["num_prefix_tokens"]
-        if any(isinstance(getattr(owner, name, None), Tensor) for name in ("cls_token", "class_token", "cls")):
-            return 1
-    return 0
+        return parts
+    own = [each for each in parts if each in blocks]
+    # Beside other layers, blocks without attention are more likely those of a per-frame encoder.
+    others = [each for each in parts if each not in blocks and list(model.get_submodule(each).parameters())]
+    is_stack = own and (not others or has_attention(model.get_submodule(own[0])))
+    return own if is_stack and not any(map(is_convolution, module.modules())) else [name]
 
 
 def _width(block: nn.Module) -> int:
     return next((each.normalized_shape[-1] for each in block.modules() if isinstance(each, nn.LayerNorm)), 0)
 
-# %% ../../nbs/api/sbp/sites.ipynb #89867e7d
-def find_sites(model: nn.Module, settings: Settings) -> list[Site]:
+# %% ../../nbs/api/sbp/sites.ipynb #4d3a2ce8
+def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) -> list[Site]:
     "The modules of `model` that SBP applies to, each with its ratio."
     named, given = settings.named(), settings.keep_ratio
+    has_frames = named is not None and (settings.time_dim, settings.n_frames) != (None, None)
+    blocks = [] if has_frames else blocks_of(model)
     if named is None:
-        groups = [[name] for name in _found(dict(model.named_modules()), settings.whole_blocks)]
+        found = _found(model, blocks, settings.whole_blocks, skips_frozen and not isinstance(given, Sequence))
+        groups = [[name] for name in found]
     else:
-        groups = [[part for name in names_of(model, each) for part in _expanded(model, name)] for each in named]
+        groups = [[part for name in names_of(model, each) for part in _expanded(model, name, blocks)] for each in named]
     names = [name for group in groups for name in group]
     if not names:
         raise ValueError(
-            f"SBP found no TimeDistributed encoder and no known transformer block in this {type(model).__name__}. {HOW_TO_NAME}"
+            f"SBP found no TimeDistributed encoder and no repeated block in this {type(model).__name__}. {HOW_TO_NAME}"
         )
     for i, name in enumerate(names):
         if name in names[:i] or any(is_inside(name, other) for other in names):
@@ -205,11 +196,19 @@ def find_sites(model: nn.Module, settings: Settings) -> list[Site]:
     for site in sites:
         if any(isinstance(each, ScriptModule) for each in site.module.modules()):
             raise TypeError(f"{site.name!r} holds a TorchScript module, inside which SBP cannot see. Use the original.")
-        site.kind, site.is_candidate = block_kind(site.module), named is None
-    widths = {_width(site.module) for site in sites if site.kind}
-    for site in sites:
-        if site.kind:
-            known = (settings.class_tokens, site.kind.class_tokens, _class_tokens(model, site))
-            site.class_tokens = next(count for count in known if count is not None)
-            site.cell = 2 ** sum(width > _width(site.module) for width in widths)
+        site.is_block, site.is_candidate = site.name in blocks, named is None
+    widths = {site: _width(site.module) for site in sites if site.is_block}
+    for site, own in widths.items():
+        site.class_tokens = (
+            class_tokens_of(model, site.name) if settings.class_tokens is None else settings.class_tokens
+        )
+        site.cell = 2 ** sum(width > own for width in set(widths.values()))
     return sites
+
+
+def whole_blocks_of(model: nn.Module, sites: Sequence[Site]) -> list[nn.Module]:
+    "The blocks to checkpoint: those above the ones that SBP found, but for the last, whose backward pass comes first."
+    if not (sites[-1].is_block and sites[-1].is_candidate):
+        return []
+    blocks = blocks_of(model)
+    return [model.get_submodule(name) for name in blocks[blocks.index(sites[-1].name) + 1 : -1]]

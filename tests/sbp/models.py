@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import pytest
 import torch
 from fastai.callback import progress, schedule  # noqa: F401  (these add methods to Learner)
 from fastai.data.core import Datasets
@@ -95,6 +96,35 @@ def encoder_stack(p, **options):
     layer = nn.TransformerEncoderLayer(8, 2, 16, p, **options)
     return nn.TransformerEncoder(layer, 3, enable_nested_tensor=False), image(12, 12, 8)
 
+
+def downloadable(name, p=0.0, **options):
+    """A small model from transformers, whose outputs are its logits, and its inputs."""
+    kind = getattr(pytest.importorskip("transformers"), name)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 4, "num_attention_heads": 2, "intermediate_size": 16}
+    rates = {"hidden_dropout_prob": p, "attention_probs_dropout_prob": p}
+    words = [torch.randint(1, 20, (2, 12)), (torch.arange(12) < torch.tensor([[12], [9]])).long()]
+    vocabulary = {"vocab_size": 20, "bos_token_id": 0, "eos_token_id": 0}
+    config, inputs = {
+        "VideoMAE": ({"image_size": 8, "patch_size": 4, "num_frames": 8, **rates}, image(2, 8, 3, 8, 8)),
+        "ViT": ({"image_size": 16, "patch_size": 4, **rates}, image(2, 3, 16, 16)),
+        "Bert": (vocabulary | rates, words),
+        "GPT2": (vocabulary | {"resid_pdrop": p, "attn_pdrop": p, "embd_pdrop": p}, words[:1]),
+        "Llama": (vocabulary | {"num_key_value_heads": 1, "attention_dropout": p}, words),
+    }[kind.config_class.__name__.removesuffix("Config")]
+
+    def logits(self, x, *mask):
+        return self.inner(x, **({"attention_mask": mask[0]} if mask else {})).logits
+
+    return Apply(logits, inner=kind(kind.config_class(**sizes, **config, **options))).train(), inputs
+
+
+DOWNLOADABLE = [
+    "VideoMAEForVideoClassification",
+    "ViTForImageClassification",
+    "BertForSequenceClassification",
+    "GPT2LMHeadModel",
+    "LlamaForCausalLM",
+]
 
 MODELS = {
     "torchvision ViT": torchvision_vit,

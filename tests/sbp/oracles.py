@@ -16,7 +16,7 @@ from fastsparana.sbp.context import stochastic_backprop
 
 
 def scale_gradient(y, factor):
-    return y.detach() + (y - y.detach()) * factor.to(y.dtype)
+    return y.detach() + (y - y.detach()) * factor.to(y.dtype).to(y.device)
 
 
 @contextmanager
@@ -54,25 +54,32 @@ def frames_oracle(encoder, factors, axis=0):
         yield
 
 
-def branch_ends(block):
-    names = {
-        "TransformerEncoderLayer": ("dropout1", "dropout2"),
-        "EncoderBlock": ("dropout", "mlp"),
-        "Block": ("drop_path1", "drop_path2"),
-    }
-    return [getattr(block, name) for name in names.get(type(block).__name__, ("attn", "mlp"))]
+BRANCH_ENDS = {
+    "TransformerEncoderLayer": ("dropout1", "dropout2"),
+    "EncoderBlock": ("dropout", "mlp"),
+    "Block": ("drop_path1", "drop_path2"),
+    "SwinTransformerBlock": ("attn", "mlp"),
+    "VideoMAELayer": ("attention.output.dropout", "output.dropout"),
+    "ViTLayer": ("attention", "mlp"),
+    "BertLayer": ("attention.output.dropout", "output.dropout"),
+    "GPT2Block": ("attn.resid_dropout", "mlp"),
+    "LlamaDecoderLayer": ("self_attn.o_proj", "mlp"),
+    "OwnBlock": ("attn", "mlp"),
+}
 
 
 @contextmanager
 def tokens_oracle(block, factor):
     def scale(module, args, y):
+        if isinstance(y, tuple):
+            return scale(module, args, y[0]), *y[1:]
         tokens_first = isinstance(block, nn.TransformerEncoderLayer) and not block.self_attn.batch_first
         shape = (-1, *[1] * (y.ndim - 1)) if tokens_first or y.ndim == 2 else (*y.shape[1:-1], 1)
         return scale_gradient(y, factor.view(shape))
 
     with ExitStack() as stack:
-        for end in branch_ends(block):
-            stack.enter_context(end.register_forward_hook(scale))
+        for end in BRANCH_ENDS[type(block).__name__]:
+            stack.enter_context(block.get_submodule(end).register_forward_hook(scale))
         yield
 
 
@@ -82,7 +89,7 @@ def oracle(model, kept, axis=0):
     with ExitStack() as stack:
         for name, factor in kept.items():
             module = model.get_submodule(name)
-            if type(module).__name__.endswith(("Block", "EncoderLayer")) and not hasattr(module, "conv1"):
+            if type(module).__name__ in BRANCH_ENDS:
                 stack.enter_context(tokens_oracle(module, factor))
                 continue
             clocks = [
@@ -101,8 +108,8 @@ def step(model, inputs, seed=1):
     model.zero_grad()
     torch.manual_seed(seed)
     outputs = tree_leaves(model(*inputs))
-    loss = sum((y * torch.arange(y.numel()).view(y.shape).sin()).sum() for y in outputs)
-    with torch.autocast("cpu", enabled=False):
+    loss = sum((y * torch.arange(y.numel(), device=y.device).view(y.shape).sin()).sum() for y in outputs)
+    with torch.autocast(loss.device.type, enabled=False):
         loss.backward()
     tensors = [*model.named_parameters(), *enumerate(filter(torch.is_tensor, tree_leaves(inputs)))]
     grads = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in tensors}

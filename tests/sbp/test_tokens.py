@@ -15,9 +15,8 @@ from torchvision.models.video import swin3d_t
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.core.overrides import override_attribute
-from fastsparana.sbp.blocks import block_kind
+from fastsparana.sbp.blocks import blocks_of
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.engine.tokens import register_block
 from tests.sbp.models import (
     MODELS,
     Checkpointed,
@@ -72,10 +71,8 @@ def test_rescale(name):
 @pytest.mark.parametrize("name", ["torchvision ViT", "timm ViT", "swin"])
 def test_checkpointed_blocks(name, reentrant):
     model, inputs = MODELS[name](0.2)
-    for parent in list(shaken(model).modules()):
-        for child, block in parent.named_children():
-            if block_kind(block):
-                setattr(parent, child, Checkpointed(block, reentrant))
+    for each in blocks_of(shaken(model)):
+        model.set_submodule(each, Checkpointed(model.get_submodule(each), reentrant))
     assert_matches_oracle(model, inputs)
 
 
@@ -236,55 +233,6 @@ def test_less_is_stored():
     ordinary = peak_memory(lambda: model(x).sum().backward())
     with stochastic_backprop(model):
         assert peak_memory(lambda: model(x).sum().backward()) < 0.5 * ordinary
-
-
-def mixer_kind():
-    class MixerBlock(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.attn = nn.Sequential(nn.Conv1d(12, 12, 1), nn.Dropout(0.2))
-            self.mlp = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Dropout(0.2))
-
-        def forward(self, x):
-            x = x + self.attn(x)
-            return x + self.mlp(x)
-
-    return MixerBlock
-
-
-def test_a_registered_block():
-    kind = mixer_kind()
-
-    @register_block(kind)
-    def forward(block, branches, x):
-        x = x + branches.mixing(block.attn, x)
-        return x + branches.pointwise(block.mlp, x)
-
-    assert list(assert_matches_oracle(nn.Sequential(kind(), kind(), kind()), image(2, 12, 8), steps=3)) == ["0", "1"]
-
-
-outside = torch.ones(8, dtype=torch.float64, requires_grad=True)
-
-
-@pytest.mark.parametrize(
-    "attention, message",
-    [
-        (lambda block, branches, x: 2 * branches.mixing(block.attn, x), "not the one registered"),
-        (lambda block, branches, x: branches.mixing(block.attn, x, at_kept=lambda kept, x: x[:, kept]), "at_kept must"),
-        (lambda block, branches, x: branches.mixing(lambda x: block.attn(x * outside), x), "would be lost"),
-    ],
-)
-def test_a_wrongly_registered_block_is_refused(attention, message):
-    kind = mixer_kind()
-
-    @register_block(kind)
-    def forward(block, branches, x):
-        x = x + attention(block, branches, x)
-        return x + branches.pointwise(block.mlp, x)
-
-    model = kind()
-    with stochastic_backprop(model), pytest.raises(RuntimeError, match=message):
-        step(model, image(2, 12, 8))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

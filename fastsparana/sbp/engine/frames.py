@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/frames.ipynb #612a616b
+# %% ../../../nbs/api/sbp/engine/frames.ipynb #ff8a838d
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,9 +19,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastsparana.sbp.engine.draws import Choice
+from fastsparana.sbp.engine.graphs import graft, tensors_of, without_graph
 from fastsparana.sbp.engine.layouts import Layout
 from fastsparana.sbp.engine.picks import Pick, check_repeated, explained
-from fastsparana.sbp.engine.replay import Recording, Snapshot, defer, graft, tensors_of, without_graph
+from fastsparana.sbp.engine.replay import Recording, Snapshot, defer
 from fastsparana.sbp.engine.tape import BlankTape, TapeNeededError
 
 _ADVICE = (

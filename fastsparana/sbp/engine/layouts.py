@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fastsparana.sbp.engine.picks import Pick
 
-# %% ../../../nbs/api/sbp/engine/layouts.ipynb #ac71d391
+# %% ../../../nbs/api/sbp/engine/layouts.ipynb #4a0d1892
 @dataclass(frozen=True)
 class Layout:
     "How the frames of `clips` clips lie in a module's input."
@@ -50,9 +50,8 @@ class Layout:
             present = torch.ones_like(index, dtype=torch.bool)
         else:
             rows, present = clip.expand_as(index), index == self.step
-        return Pick(
-            self.length, rows[present][None], None if weight is None else weight.expand_as(index)[present][None]
-        )
+        rows, order = rows[present][None].sort()
+        return Pick(self.length, rows, None if weight is None else weight.expand_as(index)[present][order])
 
     def norms(self, tensors: Sequence[Tensor | None]) -> Tensor:
         "The norm of each frame over all of `tensors` that hold frames, as `(clips, frames)`."

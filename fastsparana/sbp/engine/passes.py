@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/passes.ipynb #646e70eb
+# %% ../../../nbs/api/sbp/engine/passes.ipynb #4bb51967
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
@@ -17,15 +18,16 @@ from torch import Tensor, nn
 
 from fastsparana.core.members import StackedMembers
 from fastsparana.core.overrides import override_attribute
+from fastsparana.sbp.blocks import token_axes
 from fastsparana.sbp.engine.draws import Draw, generator_fingerprint
 from fastsparana.sbp.engine.frames import FrameCall, call_behind, share_rescaling
+from fastsparana.sbp.engine.graphs import graph_nodes
 from fastsparana.sbp.engine.layouts import Layout, checked_against_input, infer_layout
-from fastsparana.sbp.engine.replay import graph_nodes
 from fastsparana.sbp.engine.samplers import Sampler
 from fastsparana.sbp.engine.tokens import TokenCall, token_units
 from fastsparana.sbp.sites import Settings, Site, is_spatial
 
-# %% ../../../nbs/api/sbp/engine/passes.ipynb #f251989d
+# %% ../../../nbs/api/sbp/engine/passes.ipynb #388a1ba9
 @dataclass
 class _Visit:
     site: Site
@@ -58,6 +60,8 @@ class ForwardPass:
         self.draw = Draw(Sampler(settings.sampler), [site.ratio for site in sites])
         self.visits: list[_Visit] = []
         self.calls: dict[str, FrameCall | TokenCall] = {}
+        self.token_calls: dict[Any, TokenCall] = {}
+        self.largest_block = 0  # the size of the largest input of a block under SBP
         self.counts: Counter[str] = Counter()
         self.loops: dict[str, int] = {}  # the clip length of each module that the model calls once for each step
         self.history_lost = False  # an encoder has returned features that carry no graph
@@ -102,27 +106,22 @@ class ForwardPass:
 
     def token_call(self, site: Site, x: Tensor) -> TokenCall | None:
         "None where the block lies above an encoder, or has only class tokens."
-        assert site.kind is not None
-        batch_first = site.kind.batch_first(site.module) if callable(site.kind.batch_first) else site.kind.batch_first
-        axis = int(x.ndim > 3 or (batch_first and x.ndim == 3))
-        class_tokens = 0 if x.ndim > 3 else min(site.class_tokens, x.shape[axis])
-        shape = x.shape[1:-1] if x.ndim > 3 else (x.shape[axis] - class_tokens,)
+        time_dim = self.settings.time_dim if x.ndim == 3 else None
+        if time_dim not in (None, 0, 1):
+            raise ValueError(f"time_dim is {time_dim}, and a block's tokens are on axis 0 or 1 of {tuple(x.shape)}.")
+        axes = token_axes(site.module, x.shape, self.clip and self.clip[0] or None)
+        axes = axes if time_dim is None else slice(time_dim, time_dim + 1)
+        class_tokens = 0 if x.ndim > 3 else min(site.class_tokens, x.shape[axes.start])
+        shape = x.shape[axes] if x.ndim > 3 else (x.shape[axes.start] - class_tokens,)
         if (site.is_candidate and self.has_frames) or 0 in shape:
             return None
-        choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)
-        call = TokenCall(
-            repr(site.name),
-            choice,
-            site.ratio,
-            self.settings.rescale,
-            axis,
-            len(x) if axis else 1,
-            class_tokens,
-            units,
-            self.scope,
-        )
-        self.calls[site.name] = call
-        return call
+        stride, self.largest_block = math.prod(x.shape[axes.stop :]), max(self.largest_block, x.numel())
+        key = shape, stride, class_tokens, site.ratio, site.cell
+        if key not in self.token_calls:
+            choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)
+            self.token_calls[key] = TokenCall(choice, site.ratio, self.settings.rescale, stride, class_tokens, units)
+        self.calls[site.name] = self.token_calls[key]
+        return self.token_calls[key]
 
     def finish(self, outputs: Sequence[Tensor]) -> None:
         for name, frames in self.loops.items():

@@ -5,15 +5,20 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/picks.ipynb #6c4516ae
-from collections.abc import Iterator, Sequence
+# %% ../../../nbs/api/sbp/engine/picks.ipynb #f15a045e
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-# %% ../../../nbs/api/sbp/engine/picks.ipynb #1260a230
+from fastsparana.core.devices import upload
+
+# %% ../../../nbs/api/sbp/engine/picks.ipynb #29dfe46f
 def plain(x: Tensor) -> Tensor:
     "`x` without fastai's tensor class, whose results are all views: a custom function's could not be changed in place."
     return x if type(x) is Tensor else x.as_subclass(Tensor)
@@ -44,15 +49,61 @@ def explained(name: str, advice: str) -> Iterator[None]:
         raise
 
 
+def _mask_on(mask: Tensor, device: torch.device) -> Tensor:
+    "`mask` on `device`, with no wait. Without pinned memory every copy waits, so the bits travel as kernels' arguments."
+    if device.type in ("cpu", "cuda"):
+        return upload(mask, device)
+    bits = F.pad(mask.flatten(), (0, -mask.numel() % 63)).view(-1, 63)
+    numbers = (bits.long() << torch.arange(63, device="cpu")).sum(1).tolist()
+    words = torch.stack([torch.full((1,), each, device=device) for each in numbers])
+    return (words >> torch.arange(63, device=device) & 1).flatten()[: mask.numel()].view(mask.shape).bool()
+
+
+def true_first(mask: Tensor) -> Tensor:
+    "The positions of the true entries along the last axis, and then of the others. Unlike `nonzero`, it does not wait."
+    return mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
+
+
 @dataclass(frozen=True)
 class Pick:
     "The kept positions among `n`."
 
     n: int
-    index: Tensor  # (1, kept), or a row for each clip
+    index: Tensor  # sorted and on the CPU: (1, kept), or a row for each clip
     weight: Tensor | None = None  # the factor on each kept position's gradient
     axis: int = 0  # where the function's inputs have their frames
     clips: int = 1  # the length of the batch axis, if it comes before the frames and so may be folded with them
+    _derived: dict[Any, Any] = field(default_factory=dict, init=False)
+
+    def once(self, key: Any, compute: Callable[[], Any]) -> Any:
+        "`compute()`, which is worked out from this pick, and kept for the next layer that asks."
+        if key not in self._derived:
+            self._derived[key] = compute()
+        return self._derived[key]
+
+    @cached_property
+    def mask(self) -> Tensor:
+        return torch.zeros(len(self.index), self.n, dtype=torch.bool, device="cpu").scatter_(1, self.index, True)
+
+    def mask_on(self, device: torch.device) -> Tensor:
+        return self.once(("mask", device), lambda: _mask_on(self.mask, device))
+
+    def order_on(self, device: torch.device) -> Tensor:
+        "The kept positions and then the dropped ones."
+        return self.once(("order", device), lambda: true_first(self.mask_on(device)))
+
+    def index_on(self, device: torch.device) -> Tensor:
+        return self.index if device.type == "cpu" else self.order_on(device)[:, : self.index.shape[1]]
+
+    def _weight_like(self, x: Tensor) -> Tensor:
+        assert self.weight is not None
+        weight, values = self.weight.expand_as(self.index), self.weight.unique().tolist()
+        if x.device.type in ("cpu", "cuda") or len(values) > 8:
+            return upload(weight.to(x.dtype), x.device)
+        result = x.new_zeros(weight.shape)
+        for value in values:
+            result.masked_fill_(_mask_on(weight == value, x.device), value)
+        return result
 
     def take(self, full: Tensor, axis: int, weighted: bool = False) -> Tensor:
         "A copy of the kept part of `full`."
@@ -64,14 +115,14 @@ class Pick:
         grouped = full.unflatten(axis, (folded, self.n, -1))
         shape = [1] * grouped.ndim
         shape[0], shape[axis + 1] = self.index.shape
-        index = self.index.to(full.device)
+        index = self.index_on(full.device)
         if len(index) == 1:
             kept = grouped.index_select(axis + 1, index[0])
         else:
             clip = torch.arange(len(index), device=full.device)[:, None]
             kept = grouped.movedim(axis + 1, 1)[clip, index].movedim(1, axis + 1)
         if weighted and self.weight is not None:
-            kept = kept * self.weight.to(kept).view(shape)
+            kept = kept * self.once((kept.device, kept.dtype), lambda: self._weight_like(kept)).view(shape)
         return kept.flatten(axis, axis + 2)
 
     def take_like(self, full: Tensor, shape: Sequence[int], weighted: bool = False) -> Tensor:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #2c9eda0d
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #8c8f8d0a
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,18 +17,14 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as checkpointing
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
-from torch.utils._pytree import tree_leaves
 
 from fastsparana.core.overrides import override_attribute
-from fastsparana.sbp.engine.picks import Pick, plain, typed_like
+from fastsparana.core.torch_internals import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, MODULES, PARAMETERS
+from fastsparana.sbp.engine.graphs import deferred, graph_nodes, without_graph
+from fastsparana.sbp.engine.picks import Pick
 from fastsparana.sbp.engine.tape import Playback, Tape
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #5b3e859a
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
-
-
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #02020ec5
 def _is_state(buffer: Tensor | None) -> bool:
     "Whether a forward pass might update `buffer`. Tables of indices are large and stay as they are."
     return buffer is not None and not buffer.requires_grad and (buffer.is_floating_point() or buffer.numel() == 1)
@@ -76,19 +72,7 @@ class Snapshot:
         )
         return any(now is None or not torch.equal(then, now) for then, now in pairs)
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #b2106580
-@contextmanager
-def without_graph() -> Iterator[None]:
-    "`no_grad`, with autocast's cache off: a weight cast in here would otherwise come back later with no gradient."
-    cached = torch.is_autocast_cache_enabled()
-    try:
-        torch.set_autocast_cache_enabled(False)
-        with torch.no_grad():
-            yield
-    finally:
-        torch.set_autocast_cache_enabled(cached)
-
-
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #e6ae4b20
 @contextmanager
 def _checkpoints_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
     "Pass each function that is given to `torch.utils.checkpoint` through `wrap`. Torch has no hook for this."
@@ -160,87 +144,24 @@ class Recording:
             finally:
                 running = False
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #736bd692
-def tensors_of(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def graph_nodes(tensors: Sequence[Tensor], stop: Callable[[Any], bool] = lambda node: False) -> Iterator[Any]:
-    "The nodes of the autograd graph behind `tensors`, not going beyond those at which `stop` is true."
-    waiting = [each.grad_fn for each in tensors if each.grad_fn is not None]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        yield node
-        fresh = set() if stop(node) else {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= fresh
-        waiting += fresh
-
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #fd414c16
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], pick: Callable[[], Pick], *kept: Tensor) -> tuple[Tensor, ...]:
-        ctx.pick, ctx.shapes = pick, [each.shape for each in kept]
-        ctx.set_materialize_grads(False)
-        results = tuple(each.detach() for each in outputs)
-        ctx.mark_non_differentiable(*(a for a, b in zip(results, kept, strict=True) if not b.requires_grad))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        pick, pairs = ctx.pick(), zip(grads, ctx.shapes, strict=True)
-        return None, None, *(None if g is None or 0 in to else pick.take_like(g, to, weighted=True) for g, to in pairs)
-
-
-def graft(outputs: list[Tensor], kept: list[Tensor], pick: Callable[[], Pick]) -> Sequence[Tensor]:
-    "`outputs`, whose gradient goes on through `kept`, the same values for the frames of `pick()`."
-    return list(map(typed_like, _Graft.apply(list(map(plain, outputs)), pick, *kept), outputs))
-
-
-# Maps the inputs, stand-ins for the module's tensors and the outputs' gradients to the kept outputs and their gradients.
-Rerun = Callable[[Sequence[Tensor], dict[int, Tensor], Sequence[Tensor]], Sequence[tuple[Tensor, Tensor]]]
-
-
-class _Deferred(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, outputs: list[Tensor], rerun: Rerun, held: list[Tensor], *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.rerun, ctx.held = rerun, held
-        ctx.save_for_backward(*tensors)
-        results = tuple(each.detach() for each in outputs)
-        ctx.mark_non_differentiable(*(each for each in results if not each.is_floating_point()))
-        return results
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # Gradients are taken for detached stand-ins and returned, so that each parameter's hooks, and DDP's, fire once.
-        needs = ctx.needs_input_grad[3:]
-        leaves = [each.detach().requires_grad_(need) for each, need in zip(ctx.saved_tensors, needs, strict=True)]
-        n_inputs = len(leaves) - len(ctx.held)
-        swaps = dict(zip(map(id, ctx.held), leaves[n_inputs:], strict=True))
-        pairs = [pair for pair in ctx.rerun(leaves[:n_inputs], swaps, grads) if pair[0].requires_grad]
-        if not pairs:
-            return (None,) * len(ctx.needs_input_grad)
-        kept, kept_grads = zip(*pairs, strict=True)
-        _check_reaches_only(kept, leaves)
-        torch.autograd.backward(kept, kept_grads)
-        return None, None, None, *(each.grad for each in leaves)
-
-
-def _check_reaches_only(outputs: Sequence[Tensor], leaves: list[Tensor]) -> None:
-    known = set(map(id, leaves))
-    if any(id(node.variable) not in known for node in graph_nodes(outputs) if hasattr(node, "variable")):
-        raise RuntimeError(
-            "A module under SBP uses a tensor that needs a gradient, and is neither its argument nor held by it, "
-            "so that gradient would be lost. Pass the tensor as an argument."
-        )
-
-
-def defer(outputs: list[Tensor], inputs: Sequence[Tensor], recording: Recording, rerun: Rerun) -> Sequence[Tensor]:
-    "`outputs`, whose gradient goes on through what `rerun` computes in the backward pass. Only `inputs` are stored."
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #0985ef53
+def defer(
+    outputs: list[Tensor], inputs: Sequence[Tensor], recording: Recording, rerun: Callable[..., Any]
+) -> Sequence[Tensor]:
+    "`deferred` for `rerun(inputs, swaps, grads)`, which calls the module again with stand-ins swapped for its tensors."
     # An attribute that the pass did not use may be left from an earlier step, with a graph that has been freed.
     used = {key: each for key, each in recording.attributes.items() if key not in recording.tape.unused}
-    held = list((recording.snapshot.trainable("_parameters", "_buffers") | used).values())
-    return list(map(typed_like, _Deferred.apply(list(map(plain, outputs)), rerun, held, *inputs, *held), outputs))
+    held, count = recording.snapshot.trainable(PARAMETERS, BUFFERS) | used, len(inputs)
+
+    def again(leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> Sequence[tuple[Tensor, Tensor]]:
+        pairs, known = rerun(leaves[:count], dict(zip(held, leaves[count:], strict=True)), grads), set(map(id, leaves))
+        if any(
+            id(node.variable) not in known for node in graph_nodes([y for y, _ in pairs]) if hasattr(node, "variable")
+        ):
+            raise RuntimeError(
+                "A module under SBP uses a tensor that needs a gradient, and is neither its argument nor held by it, "
+                "so that gradient would be lost. Pass the tensor as an argument."
+            )
+        return pairs
+
+    return deferred(outputs, [*inputs, *held.values()], again)
