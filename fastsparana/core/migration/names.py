@@ -14,14 +14,13 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# %% ../../../nbs/api/core/migration/names.ipynb #bd16ba46
+# %% ../../../nbs/api/core/migration/names.ipynb #59882879
 _PUBLIC, _UPGRADE = "all", "core.migration.state"
 
 MOVED: dict[str, dict[str, str]] = {
     "scopes": {"core.learner.dispatch": "ScopedCallback in_lr_find", _UPGRADE: "_ScopeRunner=StoredScopes"},
     "members": {"core.members": "StackedMembers"},
     "memory": {_PUBLIC: "peak_memory"},
-    "distributed": {"distributed.context": "_detach_without_gathering"},
     "ensemble.attached": {"core.learner.dispatch": "AttachedCallback=ScopedCallback"},
     "ensemble.loss": {_PUBLIC: "DPEMLoss dpemloss"},
     "ensemble.records": {"ensemble.training.records": "RunningMean"},
@@ -30,7 +29,6 @@ MOVED: dict[str, dict[str, str]] = {
     "ensemble.stacking": {"ensemble.engine.stacking": "_leave_unflattened"},
     "ensemble.trajectory": {_PUBLIC: "SWACallback EMACallback", "averaging.trajectory": "RunningAverage"},
     "sbp.samplers": {"sbp.engine.samplers": "uniform diverse_feature diverse_gradient checkerboard"},
-    "sbp.tokens": {_PUBLIC: "BlockBranches register_block"},
     "sparse.analysis": {_PUBLIC: "model_sparsity layer_table SparsityMetric"},
     "sparse.merging": {_PUBLIC: "merge_models"},
     "sparse.neurons": {_PUBLIC: "remove_dead_neurons"},
@@ -54,7 +52,7 @@ MOVED: dict[str, dict[str, str]] = {
 }
 
 LEFTOVERS: dict[str, str] = {
-    "distributed": "_SameStateCallback _SplitBatchesCallback",
+    "distributed": "_SameStateCallback _SplitBatchesCallback _detach_without_gathering",
     "members": "running_member",
     "sharding": "ShardedBatches",
     "ensemble.adapters": "_clip _cut_mix _unscale",
@@ -62,6 +60,7 @@ LEFTOVERS: dict[str, str] = {
     "ensemble.batches": "as_member_batch map_tensors",
     "ensemble.callback": "_summary",
     "ensemble.ranks": "_SpreadCallback _with_own_file",
+    "sbp.tokens": "BlockBranches register_block",
     "sparse.growth": "GradientFactors",
     "sparse.holding": "Coordinates Holder",
     "sparse.layer_weights": "LayerWeights",

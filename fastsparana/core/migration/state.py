@@ -55,10 +55,11 @@ def _drop_leftovers(learn: Any) -> None:
         for key in [key for key, value in table.items() if is_leftover(value)]:
             del table[key]
 
-# %% ../../../nbs/api/core/migration/state.ipynb #bb7fd6a9
+# %% ../../../nbs/api/core/migration/state.ipynb #8e5138db
 CHANGED: dict[str, dict[str, str | None]] = {
     "EnsembleCallback": {"_markers": None},
     "L1Callback": {"_weights": None},
+    "DropoutCallback": {"nothing_found": None},
 }
 
 
