@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DropoutCallback', 'DropConnectCallback', 'BackdropCallback']
 
-# %% ../nbs/api/dropout.ipynb #1d387270
+# %% ../nbs/api/dropout.ipynb #e808ab4c
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -28,9 +28,6 @@ from fastsparana.core.learner.passes import side_pass
 from fastsparana.core.members import module_tree, one_by_one, running_member
 from fastsparana.core.overrides import override_attribute, override_forward
 from fastsparana.core.weights import Weight, undescribed, weights_of
-
-Rate = float | Callable[[float], float]
-Rates = Rate | Sequence[Rate] | Mapping[str, Rate]
 
 # %% ../nbs/api/dropout.ipynb #6515ab09
 Rate = float | Callable[[float], float]

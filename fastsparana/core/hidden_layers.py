@@ -41,7 +41,7 @@ def first_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
     first = first.data if isinstance(first, PackedSequence) else first
     return first if isinstance(first, Tensor) and first.is_floating_point() else None
 
-# %% ../../nbs/api/core/hidden_layers.ipynb #e011ac75
+# %% ../../nbs/api/core/hidden_layers.ipynb #d52ec805
 def _storages(value: Any) -> list[UntypedStorage]:
     with torch_internals.DisableTorchFunction():
         tensors = [each for each in torch_internals.tree_leaves(value) if isinstance(each, Tensor)]
@@ -51,7 +51,7 @@ def _storages(value: Any) -> list[UntypedStorage]:
 @cache
 def _marking_mode() -> type:
     # A dispatch mode, unlike a function mode, is still in force when the backward pass runs a layer again.
-    class Marking(torch_internals.TorchDispatchMode):  # type: ignore[name-defined]
+    class Marking(torch_internals.TorchDispatchMode):
         "Passes marks from an operator's inputs to its outputs. They are on storages, so views and writes keep them."
 
         def __init__(self, marked: WeakSet[UntypedStorage]) -> None:

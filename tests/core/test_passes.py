@@ -213,3 +213,14 @@ def test_a_pass_can_run_inside_a_validation():
     found = []
     learn = learner(Callback(after_validate=lambda callback: found.append(side_scores(callback.learn))))
     assert list(learn.validate()) == pytest.approx(list(found[0].values()))
+
+
+def test_a_callback_that_takes_part_writes_nothing_to_its_open_log(tmp_path):
+    class Sizes(Callback):
+        def before_batch(self):
+            print(len(self.x), file=self.file)
+
+    learn = learner(Sizes(), Callback(after_epoch=lambda callback: side_scores(callback.learn)))
+    with open(tmp_path / "log", "w") as learn.sizes.file:
+        learn.fit(1)
+    assert (tmp_path / "log").read_text() == "8\n" * 6

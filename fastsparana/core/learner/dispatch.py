@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #c926e348
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #a32b19d0
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -18,9 +18,12 @@ from fastcore.basics import noop, patch
 
 _STAGES = ("fit", "epoch", "train", "validate", "batch", "backward", "step")
 _NAMES = {stage: tuple(f"{when}_{stage}" for when in ("around", "during", "before", "after")) for stage in _STAGES}
+# At `after_fit` fastai switches every callback on again.
+_SKIPPABLE = {name for name in vars(event) if name.startswith(("before_", "after_"))} - {"after_fit"}
+_FASTAI = Learner.__module__  # a method from elsewhere is an override, which must run
 _by_order = attrgetter("order")
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #5e649aa5
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #2aa917e9
 class ScopedCallback(Callback):
     "A callback whose scopes are always left, whatever is raised, and which is told when it joins or leaves a Learner."
 
@@ -43,6 +46,11 @@ class ScopedCallback(Callback):
         if self.learn is not None:
             _wrap(self.learn)
 
+    @property
+    def training(self) -> bool:
+        "The Learner's. fastai asks for it at each event of a batch, and forwarding it would take four calls."
+        return self.learn.training
+
     def on_join(self) -> None:
         "Called as the callback is added to `self.learn`, before it is among `self.learn.cbs`."
 
@@ -51,7 +59,7 @@ class ScopedCallback(Callback):
 
     def replace_on_learner(self, name: str, value: Any) -> None:
         "Set an attribute of the Learner for as long as this callback is on it."
-        attributes = vars(self.learn)
+        attributes: Any = vars(self.learn)
         original = {name: attributes[name]} if name in attributes else {}
         self._replaced = self._replaced | {name: (original, value)}
         attributes[name] = value
@@ -70,7 +78,7 @@ class ScopedCallback(Callback):
             attributes.update(self._replaced[name][0])
 
     def _withdraw(self) -> None:
-        attributes = vars(self.learn)
+        attributes: Any = vars(self.learn)
         self._put_back(attributes)
         self._replaced = {}
         self.on_leave()
@@ -84,11 +92,7 @@ for _around, _during, *_ in _NAMES.values():
     setattr(ScopedCallback, _around, None)
     setattr(ScopedCallback, _during, None)
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #f23a7867
-def _is_fastais(method: Callable[..., Any]) -> bool:
-    return method.__module__ == "fastai.learner"
-
-
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #ac5dcc84
 def call_event(learn: Any, name: Any) -> None:
     "What `learn(name)` does, with no search for an event that a callback lacks. It can be a subclass's `__call__`."
     if not isinstance(name, str):
@@ -97,25 +101,24 @@ def call_event(learn: Any, name: Any) -> None:
         return
     kind = type(learn)
     # In fastai a Learner or a model that has the event answers for each callback that lacks it.
-    is_inherited = name in vars(learn) or hasattr(kind, name) or hasattr(type(learn.model), name)
-    if is_inherited or name == "after_fit" or not (_is_fastais(kind._call_one) and hasattr(event, name)):
+    is_inherited = name in learn.__dict__ or hasattr(kind, name) or hasattr(type(learn.model), name)
+    if is_inherited or name not in _SKIPPABLE or kind._call_one.__module__ != _FASTAI:
         kind._call_one(learn, name)
         return
-    usual = Callback.__call__
-    listening = [
-        each
-        for each in learn.cbs.items
-        if hasattr(type(each), name) or name in vars(each) or type(each).__call__ is not usual
-    ]
+    usual, listening = Callback.__call__, []
+    for each in learn.cbs.items:
+        if name in each.__dict__ or hasattr(each.__class__, name) or each.__class__.__call__ is not usual:
+            listening.append(each)
     listening.sort(key=_by_order)
     for callback in listening:
         callback(name)
 
 
-def _within(scopes: list[Any], work: Callable[..., Any], *args: Any) -> None:
+def _within(callbacks: list[ScopedCallback], scope: str, work: Callable[..., Any], *args: Any) -> None:
     with ExitStack() as stack:
-        for scope in scopes:
-            stack.enter_context(scope())
+        for callback in sorted(callbacks, key=_by_order):
+            if callback.run:
+                stack.enter_context(getattr(callback, scope)())
         work(*args)
 
 
@@ -123,7 +126,7 @@ def _fastais_stage(
     learn: Any, work: Callable[[], Any], stage: str, cancel: type[Exception], final: Callable[[], Any]
 ) -> None:
     kind = type(learn)
-    if not (_is_fastais(kind._with_events) and _is_fastais(kind.__call__)):
+    if kind.__call__.__module__ != _FASTAI or kind._with_events.__module__ != _FASTAI:
         kind._with_events(learn, work, stage, cancel, final)
         return
     # The same steps, without the list that `Learner.__call__` builds for each event.
@@ -140,19 +143,24 @@ def _fastais_stage(
 def _run_stage(
     learn: Any, work: Callable[[], Any], stage: str, cancel: type[Exception], final: Callable[[], Any] = noop
 ) -> None:
-    callbacks = sorted([each for each in learn.cbs.items if isinstance(each, ScopedCallback)], key=_by_order)
-    around, during, _, _ = _NAMES[stage]
-    inner = [each for each in callbacks if getattr(each, during)]
-    # `before_<stage>` may still switch a callback off.
-    scoped = (lambda: _within([getattr(each, during) for each in inner if each.run], work)) if inner else work
-    if outer := [scope for each in callbacks if (scope := getattr(each, around)) and each.run]:
-        _within(outer, _fastais_stage, learn, scoped, stage, cancel, final)
+    (around, during, _, _), outer, inner = _NAMES[stage], [], []
+    for each in learn.cbs.items:
+        if isinstance(each, ScopedCallback):
+            if getattr(each, around):
+                outer.append(each)
+            if getattr(each, during):
+                inner.append(each)
+    if inner:
+        work = partial(_within, inner, during, work)
+    if outer:
+        _within(outer, around, _fastais_stage, learn, work, stage, cancel, final)
     else:
-        _fastais_stage(learn, scoped, stage, cancel, final)
+        _fastais_stage(learn, work, stage, cancel, final)
 
 
 def _state_to_store(learn: Any) -> dict[str, Any]:
-    state = {name: value for name, value in type(learn).__getstate__(learn).items() if name not in _STAND_INS}
+    kind: Any = type(learn)
+    state = {name: value for name, value in kind.__getstate__(learn).items() if name not in _STAND_INS}
     for callback in learn.cbs:
         if isinstance(callback, ScopedCallback) and not callback.is_stored:
             callback._put_back(state)
@@ -172,7 +180,7 @@ def _wrap(learn: Any) -> None:
 @patch
 def __copy__(self: Learner) -> Learner:
     "A shallow copy, whose events run on the copy."
-    other = type(self).__new__(type(self))
+    other = object.__new__(type(self))
     other.__setstate__(self.__getstate__())
     if any(isinstance(each, ScopedCallback) for each in other.cbs):
         _wrap(other)

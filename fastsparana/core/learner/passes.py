@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #50ae52e1
+# %% ../../../nbs/api/core/learner/passes.ipynb #3626394a
 import inspect
+import io
+import os
 import random
 import threading
 from collections import deque
@@ -78,7 +80,7 @@ def in_side_pass(learn: Learner) -> bool:
     "Whether the events that are firing are those of a side pass."
     return "_side_pass_thread" in vars(learn)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #7164d65c
+# %% ../../../nbs/api/core/learner/passes.ipynb #c6bbb851
 def _rewind_later(value: Any, stack: ExitStack) -> None:
     if isinstance(value, random.Random):
         stack.callback(value.setstate, value.getstate())
@@ -118,6 +120,13 @@ def _keep(owners: Iterable[Any], covered: Iterable[Any], stack: ExitStack) -> No
         elif isinstance(value, Tensor) and not value.requires_grad and not value.is_inference():
             stack.callback(setattr, value, "data", value.data)  # A copy takes the writes, so a live graph is safe.
             value.data = value.data.clone()
+
+
+def _mute_files(callback: Callback, stack: ExitStack) -> None:
+    for name, value in list(vars(callback).items()):
+        if isinstance(value, io.IOBase) and not value.closed and value.writable() and not value.readable():
+            sink = stack.enter_context(open(os.devnull, "w" if isinstance(value, io.TextIOBase) else "wb"))  # noqa: SIM115
+            stack.enter_context(override_attribute(callback, name, sink))
 
 
 def _hyperparameters(opt: Any) -> Any:
@@ -214,7 +223,7 @@ def _steps(
             _forward(learn, callbacks, isinstance(batch, Mapping) and _takes_keywords(learn.model, learn.xb))
             yield Step(learn.xb, learn.yb, learn.pred, learn.loss)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #464a7be4
+# %% ../../../nbs/api/core/learner/passes.ipynb #8692711a
 def _uncast(_: Callback, *batches: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     "fastai's tensor classes refuse to meet in a loss. Other subclasses, such as an ensemble's, carry meaning."
     return [tuple(each.as_subclass(Tensor) if isinstance(each, TensorBase) else each for each in b) for b in batches]
@@ -285,6 +294,7 @@ def side_pass(
         stack.enter_context(undisturbed_randomness(device))
         _keep(callbacks, [vars(learn), model, learn.opt and _hyperparameters(learn.opt)], stack)
         for callback in callbacks:
+            _mute_files(callback, stack)
             if call := calls_under_way(callback).get("__call__"):  # The event that asked for this pass would ask again.
                 stack.enter_context(override_attribute(callback, call["event_name"], noop))
         learn.model, learn._side_pass_thread = model, thread
