@@ -128,6 +128,8 @@ class PlainModel:
         def loss(weights):
             if "dropconnect" in self.names:
                 weights = weights | {name: smooth_dropout(weights[name], RATE) for name in self.layers}
+                for name in weights.keys() & {"embedding.weight"}:  # whose mask is drawn on ones
+                    weights[name] = weights[name] * smooth_dropout(torch.ones(()), RATE)
             output = torch.func.functional_call(self.module.train(), weights, (x,))
             return output if y is None else F.cross_entropy(output, y)
 
