@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/edits.ipynb #b53f0dbf
+# %% ../../nbs/api/core/edits.ipynb #7fbdf333
 from collections.abc import Callable, Iterable
 from functools import partial
+from operator import is_
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-# %% ../../nbs/api/core/edits.ipynb #375ab15e
+# %% ../../nbs/api/core/edits.ipynb #198aaa10
 def rebind(parameter: Tensor, data: Tensor) -> None:
     "Have `parameter` hold `data`, which may be of another shape, and no gradient. It stays the same object."
     parameter.grad = None
@@ -29,10 +30,22 @@ def _restore_parameter(parameter: Tensor, data: Tensor, grad: Tensor | None) -> 
 
 
 def _refill(container: Any, contents: Any) -> None:
-    container.clear()
-    (container.extend if isinstance(container, list) else container.update)(contents)
+    # Another thread may be reading, so nothing is emptied unless the order of a dictionary's keys has changed.
+    if isinstance(container, list):
+        container[:] = contents
+    elif isinstance(container, set):
+        container.intersection_update(contents)
+        container.update(contents)
+    else:
+        for key in container.keys() - contents.keys():
+            del container[key]
+        if not all(map(is_, container, contents)):
+            container.clear()
+        for key, each in contents.items():
+            if container.get(key, contents) is not each:
+                container[key] = each
 
-# %% ../../nbs/api/core/edits.ipynb #c2806d90
+# %% ../../nbs/api/core/edits.ipynb #8c49e331
 class Edit:
     "A `with` block after which everything is as it was before, unless the block ran to its end."
 
@@ -45,26 +58,28 @@ class Edit:
         self._undos: list[Callable[[], object]] = []
         self._seen: set[int] = set()
         for each in covered:
-            self._cover(each)
+            self.cover(each)
         for opt in self.optimizers:
             while opt is not None:
-                self._cover(vars(opt))
+                self.cover(vars(opt))
                 opt = vars(opt).get("opt")
 
-    def _cover(self, thing: Any) -> None:
-        if not isinstance(thing, (dict, list, set, nn.Module, nn.Parameter)) or id(thing) in self._seen:
+    def cover(self, thing: Any) -> None:
+        "Note what one more module, dictionary or list holds."
+        # `nn.Parameter` has a slow test of its own for instances, which most things need not reach.
+        if not issubclass(type(thing), (dict, list, set, nn.Module, nn.Parameter)) or id(thing) in self._seen:
             return
         self._seen.add(id(thing))
         if isinstance(thing, nn.Module):
             self._undos.append(partial(object.__setattr__, thing, "__class__", type(thing)))
-            self._cover(vars(thing))
+            self.cover(vars(thing))
         elif isinstance(thing, nn.Parameter):
             if not nn.parameter.is_lazy(thing):
                 self._undos.append(partial(_restore_parameter, thing, thing.data, thing.grad))
         else:
             self._undos.append(partial(_refill, thing, dict(thing) if isinstance(thing, dict) else list(thing)))
             for each in thing.values() if isinstance(thing, dict) else thing:
-                self._cover(each)
+                self.cover(each)
 
     def keep(self, tensor: Tensor) -> Tensor:
         "Note the values of a tensor that is about to be changed in place, and return that copy of them."

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 _KEY = "fastsparana"
 _FORMAT = 1
 
-# %% ../../nbs/api/core/optimizer_state.ipynb #0df7dd8c
+# %% ../../nbs/api/core/optimizer_state.ipynb #bd86c95d
 def _innermost(opt: Any) -> Any:
     while "opt" in vars(opt):
         opt = opt.opt
@@ -24,21 +24,21 @@ def _innermost(opt: Any) -> Any:
 
 def optimized_parameters(opt: Any) -> list[nn.Parameter]:
     "The parameters of `opt`, in the order of its `state_dict`."
-    return [parameter for group in opt.param_lists for parameter in group]
+    is_torch = isinstance(opt, torch.optim.Optimizer)
+    groups = [group["params"] for group in opt.param_groups] if is_torch else opt.param_lists
+    return [parameter for group in groups for parameter in group]
 
 
 def parameter_state(opt: Any, parameter: Tensor) -> dict[str, Any]:
     "The update rule's state for `parameter`, such as Adam's moments."
     return _innermost(opt).state.setdefault(parameter, {})
 
-# %% ../../nbs/api/core/optimizer_state.ipynb #102b8c32
+# %% ../../nbs/api/core/optimizer_state.ipynb #1e1717df
 def _store(opt: Any, create: bool = True) -> dict[str, Any]:
     inner = _innermost(opt)
     # torch saves state under any key. fastai saves only that of parameters, and its rules ignore entries they do not know.
     is_torch = isinstance(inner, torch.optim.Optimizer)
-    holder: dict[Any, Any] = (
-        inner.state if is_torch else parameter_state(opt, next(p for g in opt.param_lists for p in g))
-    )
+    holder = inner.state if is_torch else parameter_state(opt, next(p for g in opt.param_lists for p in g))
     store = holder.get(_KEY) or {"format": _FORMAT, "callbacks": {}, "shadows": {}}
     if store["format"] != _FORMAT:
         raise ValueError(
@@ -59,35 +59,58 @@ def shadows(opt: Any, name: str) -> dict[int, Tensor]:
     "Saved tensors that follow the weights entry for entry (an average, say), by position in `optimized_parameters`."
     return _store(opt)["shadows"].setdefault(name, {})
 
-# %% ../../nbs/api/core/optimizer_state.ipynb #b356b57a
-def _tensors_following(opt: Any, parameter: Tensor) -> Iterator[tuple[Any, Any]]:
-    "The container and key of each tensor that has one entry for each of `parameter`'s."
-    state = _innermost(opt).state.get(parameter, {})
-    yield from (
-        (state, key) for key, value in state.items() if torch.is_tensor(value) and value.shape == parameter.shape
-    )
+# %% ../../nbs/api/core/optimizer_state.ipynb #ed3108ec
+def _copies(opt: Any, parameter: Tensor) -> Iterator[tuple[Any, Any]]:
+    "The container and key of each shadow and slow weight of `parameter`."
     position = next((i for i, each in enumerate(optimized_parameters(opt)) if each is parameter), None)
     yield from ((shadow, position) for shadow in _store(opt, create=False)["shadows"].values() if position in shadow)
-    for group, slow_group in zip(opt.param_lists, vars(opt).get("slow_weights") or (), strict=False):
-        yield from ((slow_group, i) for i, each in enumerate(group) if each is parameter)
+    if vars(opt).get("slow_weights"):
+        opt.slow_weights = [list(group) for group in opt.slow_weights]  # new lists, which an `Edit` can take back
+        for group, slow_group in zip(opt.param_lists, opt.slow_weights, strict=True):
+            yield from ((slow_group, i) for i, each in enumerate(group) if each is parameter)
 
 
-def map_state(opt: Any, parameter: Tensor, transform: Callable[[Tensor], Tensor]) -> None:
-    "Replace each moment, shadow and slow weight of `parameter` by `transform` of it."
-    with torch.no_grad():
-        changes = [(holder, key, transform(holder[key])) for holder, key in _tensors_following(opt, parameter)]
-    for holder, key, value in changes:
-        holder[key] = value
+@torch.no_grad()
+def map_state(opt: Any, parameter: Tensor, shape: torch.Size, transform: Callable[[Tensor], Tensor]) -> None:
+    "Replace each moment, shadow and slow weight of `parameter` that has `shape` by `transform` of it."
+    state = _innermost(opt).state.get(parameter, {})
+    for holder, key in [*((state, key) for key in state), *_copies(opt, parameter)]:
+        if torch.is_tensor(holder[key]) and holder[key].shape == shape:
+            holder[key] = transform(holder[key])
 
 
-def replace_parameter(opt: Any, old: Tensor, new: Tensor, transform: Callable[[Tensor], Tensor]) -> None:
-    "Put `new` in the place of `old`, in the same group, with its state brought to the new shape by `transform`."
-    map_state(opt, old, transform)
-    for group in opt.param_lists:
-        for i, each in enumerate(group):
-            if each is old:
-                group[i] = new
-    # OptimWrapper keeps fastai's flags in a second state of its own.
-    for state in (vars(opt).get("state", {}), _innermost(opt).state):
-        if old in state:
-            state[new] = state.pop(old)
+def _forget(state: dict[str, Any]) -> None:
+    "Empty a parameter's state, but for fastai's flags and what callbacks have saved."
+    for key in [key for key, value in state.items() if not isinstance(value, bool | dict)]:
+        del state[key]
+
+
+def restart_state(opt: Any, parameter: Tensor) -> None:
+    "Have the update rule start afresh on `parameter`."
+    _forget(_innermost(opt).state.get(parameter, {}))
+    if "slow_weights" in vars(opt):
+        opt.count, opt.slow_weights = 0, None
+
+
+def _fits(tensor: Tensor, shape: torch.Size) -> bool:
+    "Whether `tensor` has `shape`, or is a factor of a matrix of that shape, as Adafactor keeps."
+    is_factor = tensor.ndim == len(shape) > 1 and all(a in (1, b) for a, b in zip(tensor.shape, shape, strict=True))
+    return tensor.shape == shape or is_factor
+
+
+def drop_misfits(opt: Any, parameter: Tensor) -> None:
+    "Discard the state that `parameter` had in another shape."
+    state = _innermost(opt).state.get(parameter, {})
+    moments = [each for each in state.values() if torch.is_tensor(each) and each.ndim]
+    if moments and not any(_fits(each, parameter.shape) for each in moments):
+        _forget(state)
+    for holder, key in list(_copies(opt, parameter)):
+        if holder[key].shape != parameter.shape and isinstance(holder, list):
+            holder[key] = parameter.detach().clone()
+        elif holder[key].shape != parameter.shape:
+            del holder[key]
+
+
+def state_table(opt: Any) -> dict[Tensor, Any]:
+    "The state of each parameter. Loading replaces this dictionary."
+    return _innermost(opt).state

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['register_weights']
 
-# %% ../../nbs/api/core/weights.ipynb #668e27a5
+# %% ../../nbs/api/core/weights.ipynb #5113b62e
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any, Literal, get_args
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from fastsparana.core import torch_internals
 from fastsparana.core.members import ensemble_of, module_tree
 
 Kind = Literal["linear", "convolution", "recurrent", "attention", "embedding"]
@@ -78,10 +79,10 @@ register_weights(nn.MultiheadAttention, _projection_names, "attention")
 register_weights(nn.Embedding, kind="embedding")
 register_weights(nn.EmbeddingBag, kind="embedding")
 
-# %% ../../nbs/api/core/weights.ipynb #69d04114
+# %% ../../nbs/api/core/weights.ipynb #f8b9c9b7
 def mask_name(stored_name: str) -> str:
     "The buffer that marks the entries of the parameter `stored_name` that pruning has left."
-    return "weight_kept" if stored_name == "values" else f"{stored_name}_kept"
+    return "_".join(["weight" if stored_name == "values" else stored_name, "kept"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +119,8 @@ class Weight:
     @property
     def mask(self) -> Tensor | None:
         "Which entries of `parameter` are not pruned, if it has a mask."
-        return None if self.holder is None else self.holder._buffers.get(mask_name(self.stored_name))
+        buffers = {} if self.holder is None else torch_internals.buffer_table(self.holder)
+        return buffers.get(mask_name(self.stored_name))
 
     @property
     def n_members(self) -> int:
@@ -146,7 +148,7 @@ class Weight:
             return shape[1] * self.groups, shape[0] // self.groups * math.prod(shape[2:])
         return shape[0], math.prod(shape[1:])
 
-# %% ../../nbs/api/core/weights.ipynb #2143c5c7
+# %% ../../nbs/api/core/weights.ipynb #b34b3e7e
 def _source(module: nn.Module, attribute: str, parent: nn.Module | None) -> tuple[nn.Module | None, str, str | None]:
     "The holder of a weight's parameter, that parameter's name, and the name of its gain."
     if parametrize.is_parametrized(module, attribute):
@@ -156,9 +158,9 @@ def _source(module: nn.Module, attribute: str, parent: nn.Module | None) -> tupl
             return chain, "original1", "original0"
         return chain if steps == ["_SpectralNorm"] else None, "original", None
     # WeightDropout keeps the parameter, and lends its layer a dropped copy.
-    if parent is not None and f"{attribute}_raw" in parent._parameters:
+    if parent is not None and f"{attribute}_raw" in torch_internals.parameter_table(parent):
         return parent, f"{attribute}_raw", None
-    parameters = module._parameters
+    parameters = torch_internals.parameter_table(module)
     if parameters.get(attribute) is not None:
         return module, attribute, None
     if f"{attribute}_v" in parameters and f"{attribute}_g" in parameters:
@@ -193,13 +195,13 @@ def weights_of(model: nn.Module) -> list[Weight]:
                 raise ValueError(f"{type(module).__name__} is registered with a weight '{attribute}', and has none.")
     return found
 
-# %% ../../nbs/api/core/weights.ipynb #06fd4f0f
+# %% ../../nbs/api/core/weights.ipynb #9b0d3460
 def _accounted_for(weights: Iterable[Weight]) -> Iterator[Tensor]:
     for weight in weights:
         if weight.holder is not None:
             yield weight.parameter
-        if weight.attribute in weight.module._parameters:
-            yield weight.module._parameters[weight.attribute]
+        if (own := torch_internals.parameter_table(weight.module).get(weight.attribute)) is not None:
+            yield own
 
 
 def undescribed(model: nn.Module) -> dict[str, nn.Parameter]:

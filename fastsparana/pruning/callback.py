@@ -5,37 +5,38 @@
 # %% auto #0
 __all__ = ['PruneCallback']
 
-# %% ../../nbs/api/pruning/callback.ipynb #085392e1
+# %% ../../nbs/api/pruning/callback.ipynb #086f39e4
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from fastai.learner import SkipToEpoch
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from torch.nn.parallel import DistributedDataParallel
 
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.prune import prune_layers, rewind, snapshot, survivors, warn_of_too_few
-from fastsparana.pruning.scores import ByLayer, Score, score_entries, score_needs
-from fastsparana.sparse.budgets import Ranking, Sparsity, check_count, check_fraction, check_sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
-from fastsparana.sparse.masks import mask_for, mask_of
-from fastsparana.sparse.surgery import forget_moments, keep_only
+from fastsparana.pruning.data import is_resuming
+from fastsparana.pruning.prune import prune_layers, rewind, snapshot, warn_of_too_few
+from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
+from fastsparana.pruning.rewiring import RewireCallback
+from fastsparana.pruning.scores import Score, score_entries, score_needs
+from fastsparana.sparse.budgets import Sparsity, check_count, check_fraction, check_sparsity, layer_sparsities
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers
+from fastsparana.sparse.masks import mask_for
+from fastsparana.sparse.optimizers import editing
+from fastsparana.sparse.surgery import keep_only
 
 _ROUNDING = 1e-9  # fastai adds up its progress batch by batch
 
-# %% ../../nbs/api/pruning/callback.ipynb #6f275e45
-def is_resuming(learn: Any) -> bool:
-    "Whether the running fit was given a `start_epoch`."
-    return any(isinstance(callback, SkipToEpoch) for callback in learn.cbs)
-
-
+# %% ../../nbs/api/pruning/callback.ipynb #03e7136a
 def _ramp(schedule: Callable[..., Any] | None, position: float) -> float:
     "The share of the final sparsity that is due at `position`, from any form of fastai schedule."
     if schedule is None:
@@ -50,26 +51,38 @@ def _ramp(schedule: Callable[..., Any] | None, position: float) -> float:
 
 
 @dataclass
-class _Fit:
+class _PruningRun:
     targets: dict[LayerWeights, float]
     state: dict[str, Any]  # saved with the optimizer
-    shapes: dict[LayerWeights, torch.Size] = field(default_factory=dict)  # after the latest round
     grads: ByLayer | None = None
     stepped: bool = False
     reached: bool = True
     final_count: int | None = None
 
     def count(self) -> int:
-        return sum(int(layer.kept().sum()) for layer in self.targets)
+        return sum(int(layer.kept().count_nonzero()) for layer in self.targets)
 
-# %% ../../nbs/api/pruning/callback.ipynb #8227fbe3
+    def is_too_dense(self) -> bool:
+        "Whether more weights are left than are to be, by more than rounding accounts for."
+        room = sum(each.n_members * ((1 - target) * each.size + 1) for each, target in self.targets.items())
+        return self.count() > room
+
+
+def _usable_gradients(layers: Iterable[LayerWeights]) -> ByLayer | None:
+    "The gradients of this step, unless float16 overflowed, which leaves infinities or, for one member, only zeros."
+    grads = {each: each.parameter.grad for each in layers}
+    dense = {each: torch.zeros_like(each.parameter) if g is None else g.to_dense().clone() for each, g in grads.items()}
+    sizes = torch.stack([layer.entries(grad).abs().sum(1, dtype=torch.float32) for layer, grad in dense.items()]).sum(0)
+    return dense if (sizes.isfinite() & (sizes > 0)).all() else None
+
+# %% ../../nbs/api/pruning/callback.ipynb #e285ae11
 class PruneCallback(ScopedCallback):
-    "Prune the trainable linear and convolutional layers to `sparsity` over the course of a fit."
+    "Prune the trainable layers to `sparsity` over the course of a fit."
 
-    order = -8  # its scopes enclose the other plug-ins', so it prunes when their patches are gone
+    order = orders.PRUNE
     _stateattrs = ("score_dl",)  # an exported Learner holds no data
     score_dl: Iterable[Any] | None = None
-    _fit: _Fit | None = None
+    _fit: _PruningRun | None = None
 
     def __init__(
         self,
@@ -107,7 +120,7 @@ class PruneCallback(ScopedCallback):
         if in_lr_find(self.learn) or not targets:
             yield
             return
-        fit = _Fit(targets, saved_state(self.learn.opt, self._state_name()))
+        fit = _PruningRun(targets, saved_state(self.learn.opt, self._state_name()))
         self._restore_masks(fit)
         if not is_resuming(self.learn):
             for key in fit.state.keys() - {"masks"}:
@@ -117,11 +130,6 @@ class PruneCallback(ScopedCallback):
             yield
         finally:
             self._fit = None
-        for layer in targets:
-            layer.apply_mask()
-        # SaveModelCallback may have loaded sparse layers of an earlier size, and left the optimizer as it was.
-        if any(layer.is_sparse and layer.parameter.shape != shape for layer, shape in fit.shapes.items()):
-            forget_moments(self.learn.opt)
         self._warn_if_unfinished(fit)
 
     @contextmanager
@@ -135,16 +143,22 @@ class PruneCallback(ScopedCallback):
         yield
 
     @contextmanager
+    def during_epoch(self) -> Iterator[None]:
+        fit = self._fit
+        is_thinning = fit is not None and fit.state.get("round", 0) < self.rounds and fit.is_too_dense()
+        yield
+        # A denser model is no rival to this epoch's: it must not be restored, nor stop the fit.
+        for tracker in self.learn.cbs if is_thinning else ():
+            if isinstance(tracker, SaveModelCallback | EarlyStoppingCallback):
+                tracker.best = math.inf if tracker.comp == np.less else -math.inf
+
+    @contextmanager
     def during_step(self) -> Iterator[None]:
         fit = self._fit
         if fit is not None:
             due = self._round_at(self.learn.pct_train + 1 / (self.learn.n_iter * self.learn.n_epoch))
             if due > fit.state.get("round", 0) and self.score_dl is None and "grad" in score_needs(self.score):
-                grads = {layer: layer.parameter.grad for layer in fit.targets}
-                fit.grads = {
-                    layer: torch.zeros_like(layer.parameter) if grad is None else grad.clone()
-                    for layer, grad in grads.items()
-                }
+                fit.grads = _usable_gradients(fit.targets)
             fit.stepped = True
         yield
 
@@ -160,8 +174,6 @@ class PruneCallback(ScopedCallback):
         yield
         # Under gradient accumulation the last batch of the fit may end with no step.
         if fit.stepped or learn.pct_train >= 1 - _ROUNDING:
-            for layer in fit.targets:
-                layer.apply_mask()
             self._prune_if_due(fit, batch)
         fit.stepped, fit.grads = False, None
 
@@ -169,7 +181,7 @@ class PruneCallback(ScopedCallback):
         return f"prune_{[each for each in self.learn.cbs if isinstance(each, PruneCallback)].index(self)}"
 
     def _targets(self) -> dict[LayerWeights, float]:
-        layers = find_layers(self.learn.model, self.chosen_layers, "prune")
+        layers = budgeted_layers(self.learn.model, self.chosen_layers, self.sparsity, "PruneCallback")
         targets = layer_sparsities(layers, self.sparsity, self.ranking.distribution)
         trainable = {layer: target for layer, target in targets.items() if layer.parameter.requires_grad}
         if not trainable:
@@ -183,43 +195,43 @@ class PruneCallback(ScopedCallback):
             return 0
         return math.floor(self.rounds * (progress - self.start + _ROUNDING) / (self.end - self.start))
 
-    def _prune_if_due(self, fit: _Fit, batch: tuple[Any, ...]) -> None:
+    def _prune_if_due(self, fit: _PruningRun, batch: tuple[Any, ...]) -> None:
         learn, due = self.learn, self._round_at(self.learn.pct_train)
-        put_off = any(each._puts_off_pruning() for each in learn.cbs if hasattr(type(each), "_puts_off_pruning"))
-        if due <= fit.state.get("round", 0) or (put_off and due < self.rounds):
+        if due <= fit.state.get("round", 0):
+            return
+        # New weights are small, so pruning waits until they have had a whole interval to grow.
+        if due < self.rounds and any(isinstance(cb, RewireCallback) and cb.is_between_rounds() for cb in learn.cbs):
             return
         share = 1.0 if due == self.rounds else min(max(_ramp(self.schedule, due / self.rounds), 0.0), 1.0)
         data = [batch] if self.score_dl is None else self.score_dl
         scores = score_entries(learn, list(fit.targets), self.score, data, grads=fit.grads)
         targets = {layer: share * target for layer, target in fit.targets.items()}
-        kept, fit.reached = survivors(scores, targets, self.ranking, self.together)
-        prune_layers(kept, [learn.opt])
-        fit.state.update(round=due, masks={layer.name: layer.kept() for layer in targets})
-        fit.shapes = {layer: layer.parameter.shape for layer in targets}
-        if "snapshot" in fit.state:
-            rewind(unwrapped(learn.model), fit.state["snapshot"], [learn.opt])
+        kept, fit.reached = survivors(learn.model, scores, targets, self.ranking, self.together)
+        with editing(learn, fit.state) as edit:
+            prune_layers(edit, kept)
+            fit.state.update(round=due, masks={layer.name: layer.kept() for layer in targets})
+            if "snapshot" in fit.state:
+                rewind(edit, unwrapped(learn.model), fit.state["snapshot"])
         if due == self.rounds:
             fit.final_count = fit.count()
 
-    def _restore_masks(self, fit: _Fit) -> None:
+    def _restore_masks(self, fit: _PruningRun) -> None:
         "Give a mask to the layers of a plain model into which a pruned checkpoint was loaded."
-        for layer in fit.targets:
-            saved = fit.state.get("masks", {}).get(layer.name)
-            kept = mask_for(layer.entries(), saved)
-            # With no saved mask, a resumed run's zeros are pruned weights, unless the layer was initialised to zero.
-            inferred = is_resuming(self.learn) and not layer.is_sparse and kept.any()
-            was_saved = saved is not None and saved.shape == kept.shape
-            if mask_of(layer.module) is None and (was_saved or inferred) and not kept.all():
-                keep_only(layer, kept, [self.learn.opt])
+        with editing(self.learn) as edit:
+            for layer in fit.targets:
+                saved, weights = fit.state.get("masks", {}).get(layer.name), layer.entries()
+                if layer.mask is not None or (kept := mask_for(weights, saved)).all():
+                    continue
+                was_saved = saved is not None and saved.shape == kept.shape
+                # With no saved mask the zeros are pruned weights, unless the layer starts as zeros or as an identity.
+                if was_saved or (not layer.is_sparse and kept.any() and weights[kept].min() != weights[kept].max()):
+                    keep_only(edit, layer, kept)
 
-    def _warn_if_unfinished(self, fit: _Fit) -> None:
+    def _warn_if_unfinished(self, fit: _PruningRun) -> None:
         if not fit.reached:
             warn_of_too_few(self.ranking.sign)
         if fit.state.get("round", 0) < self.rounds:
             warnings.warn(f"The fit stopped before pruning reached sparsity {self.sparsity}.", stacklevel=2)
         elif fit.final_count is not None and fit.count() > fit.final_count:
-            warnings.warn(
-                f"The fit ended by loading weights from before pruning reached sparsity {self.sparsity}. "
-                "Prune first, and use SaveModelCallback in a second fit.",
-                stacklevel=2,
-            )
+            message = f"The fit ended by loading weights from before pruning reached sparsity {self.sparsity}."
+            warnings.warn(message, stacklevel=2)

@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pruning/growth.ipynb #6df204d0
+# %% ../../nbs/api/pruning/growth.ipynb #2f4e67c7
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core.edits import Edit
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
-from fastsparana.sparse.budgets import highest
+from fastsparana.pruning.ranking import highest
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.pattern import random_positions
 from fastsparana.sparse.surgery import set_pattern
@@ -23,10 +23,8 @@ from fastsparana.sparse.surgery import set_pattern
 Growth = Callable[[LayerWeights, int, Tensor, int], Tensor | None]
 _BLOCK = 2**19  # entries of the dense gradient that exist at a time, at most
 
-# %% ../../nbs/api/pruning/growth.ipynb #8d438226
-def rewire(
-    layer: LayerWeights, fraction: float, grow: Growth, optimizers: Iterable[Any], movable: Tensor | None = None
-) -> None:
+# %% ../../nbs/api/pruning/growth.ipynb #7f72b215
+def rewire(edit: Edit, layer: LayerWeights, fraction: float, grow: Growth, movable: Tensor | None = None) -> None:
     "Drop the `fraction` of each member's `movable` weights that is nearest zero, and `grow` as many."
     kept, patterns = layer.kept(), []
     movable = kept if movable is None else kept & movable
@@ -38,7 +36,7 @@ def rewire(
             smallest = highest((-values.abs()).nan_to_num(0).masked_fill(~movable[member], -torch.inf), len(grown))
             present = _merged(positions[kept[member] & ~smallest], grown.sort().values)
         patterns.append(present)
-    set_pattern(layer, patterns, optimizers)
+    set_pattern(edit, layer, patterns)
 
 
 def _merged(first: Tensor, second: Tensor) -> Tensor:
@@ -59,7 +57,7 @@ def grow_at_random(model: nn.Module, layer: LayerWeights, member: int, taken: Te
     "SET's `Growth`."
     return copy_from_first_replica_(model, random_positions(layer.matrix_shape, count, exclude=taken))
 
-# %% ../../nbs/api/pruning/growth.ipynb #226b1fab
+# %% ../../nbs/api/pruning/growth.ipynb #98f24ba4
 class GradientFactors:
     "The inputs and output gradients of sparse layers, over all the backward passes of one optimizer step."
 
@@ -87,6 +85,9 @@ class GradientFactors:
         pairs = self.pairs.pop((layer, member), [])
         inputs = torch.cat([empty.view(0, n_columns), *(module.input_rows(x).to(empty) for x, _ in pairs)])
         grads = torch.cat([empty.view(0, n_rows), *(module.output_rows(grad).to(empty) for _, grad in pairs)])
+        largest = torch.stack([each.abs().max() if each.numel() else each.sum() for each in (inputs, grads)])
+        if not mean_over_replicas_(self.model, largest).isfinite().all():
+            return  # float16 overflowed, for this member or on some rank
         height = max(min(_BLOCK // n_columns, n_rows // 4), 1)
         for row in range(0, n_rows, height):
             yield row * n_columns, mean_over_replicas_(self.model, grads[:, row : row + height].T @ inputs).flatten()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pruning/holding.ipynb #ac04e9bc
+# %% ../../nbs/api/pruning/holding.ipynb #735065d1
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -13,21 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.sparse.layer_weights import all_layers
 
 # By the name of the dense parameter, the chosen indices into it, flattened. They outlast a change of storage.
 Subset = dict[str, Tensor]
 
-# %% ../../nbs/api/pruning/holding.ipynb #e3ca6724
+# %% ../../nbs/api/pruning/holding.ipynb #abac795c
 class Coordinates:
     "Translates between masks of a model's parameters, as they are stored now, and a `Subset`."
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters = dict(module_tree(model).named_parameters())
-        self.sparse = {layer.key: layer for layer in all_layers(model) if layer.is_sparse}
+        self.names = {parameter: name for name, parameter in self.parameters.items()}
+        layers = all_layers(model)
+        self.layers = {layer.name: self.names[layer.parameter] for layer in layers}
+        self.sparse = {self.names[layer.parameter]: layer for layer in layers if layer.is_sparse}
         self.members = () if (ensemble := ensemble_of(model)) is None else (ensemble.world_size,)
-        self.layers = {layer.name: layer for layer in all_layers(model)}
 
     def dense_name(self, name: str) -> str:
         return name.removesuffix("values") + "weight" if name in self.sparse else name
@@ -56,7 +59,7 @@ class Coordinates:
     def parse(self, masks: Mapping[str, Any]) -> Subset:
         "The subset of a user's masks, which go by the name of a parameter or a layer."
         names = {self.dense_name(name): name for name in self.parameters} | {name: name for name in self.parameters}
-        names |= {name: layer.key for name, layer in self.layers.items() if layer.key in self.parameters}
+        names |= self.layers
         subset: Subset = {}
         for given, mask in masks.items():
             if given not in names:
@@ -81,7 +84,7 @@ def union(first: Subset, second: Subset) -> Subset:
     shared = {name: torch.cat([first[name].cpu(), second[name].cpu()]).unique() for name in first.keys() & second}
     return first | second | shared
 
-# %% ../../nbs/api/pruning/holding.ipynb #f35ab969
+# %% ../../nbs/api/pruning/holding.ipynb #873cea0a
 class Holder:
     "Holds the parameters of a model still, outside a subset."
 
@@ -92,12 +95,13 @@ class Holder:
 
     def _pattern(self, name: str) -> tuple[Tensor, int, Tensor]:
         columns = self.coordinates.sparse[name].module.col_indices
-        return columns, columns._version, self.coordinates.indices(name)[~self._masks[name]]
+        return columns, torch_internals.tensor_version(columns), self.coordinates.indices(name)[~self._masks[name]]
 
     def masks(self) -> dict[str, Tensor]:
         "What may change. Weights that a sparse layer has grown since the last call join the subset."
         for name, (columns, version, held) in self._patterns.items():
-            if self.coordinates.sparse[name].module.col_indices is not columns or columns._version != version:
+            is_replaced = self.coordinates.sparse[name].module.col_indices is not columns
+            if is_replaced or torch_internals.tensor_version(columns) != version:
                 self._masks[name] = ~torch.isin(self.coordinates.indices(name), held)
                 self._patterns[name] = self._pattern(name)
         return self._masks
@@ -119,9 +123,15 @@ class Holder:
         before = {
             name: each.detach().clone() for name, each in parameters.items() if everything or each.grad is not None
         }
-        try:
-            yield
-        finally:
+
+        def restore() -> None:
             for name, old in before.items():
                 new = parameters[name].detach()
                 new.copy_(new.where(masks[name], old) if name in masks else old)
+
+        try:
+            yield
+            restore()
+        except BaseException:  # and not `finally`, since the first attempt may be what was interrupted
+            restore()
+            raise

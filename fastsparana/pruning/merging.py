@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['merge_models']
 
-# %% ../../nbs/api/pruning/merging.ipynb #9ee7ec2f
+# %% ../../nbs/api/pruning/merging.ipynb #a1e93b15
 from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any
@@ -13,15 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastsparana.averaging.batchnorm import refit_spectral_norms
+from fastsparana.core.edits import Edit
 from fastsparana.core.members import unwrapped
 from fastsparana.pruning.scores import Score, score_entries
 from fastsparana.sparse.budgets import check_choice
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers, find_layers, model_of, mover
-from fastsparana.sparse.masks import mask_of
+from fastsparana.sparse.masks import set_mask
 from fastsparana.sparse.storage import PATTERN_KEYS
-from fastsparana.sparse.surgery import keep_only, set_pattern
+from fastsparana.sparse.surgery import set_pattern
 
-# %% ../../nbs/api/pruning/merging.ipynb #f3eb96bf
+# %% ../../nbs/api/pruning/merging.ipynb #238ffde0
 def _architecture(model: nn.Module) -> dict[str, Any]:
     shapes = {key: tuple(each.shape) for key, each in model.state_dict().items() if isinstance(each, Tensor)}
     shapes = {key: shape for key, shape in shapes.items() if key.rpartition(".")[2] not in ("values", *PATTERN_KEYS)}
@@ -54,23 +56,30 @@ def _merge_layer(merged: LayerWeights, sources: Sequence[LayerWeights], scores: 
     kept = [each.kept().to(device) for each in sources]
     if merged.is_sparse:
         patterns = zip(*(each.positions_of(each.kept()) for each in sources), strict=True)
-        set_pattern(merged, [torch.cat([each.to(device) for each in member]).unique() for member in patterns], [])
+        set_pattern(Edit(), merged, [torch.cat([each.to(device) for each in own]).unique() for own in patterns])
         positions = merged.positions()
         moves = [mover(each.positions().to(device), positions, positions.shape) for each in sources]
         values, scores, kept = (
             [move(each) for move, each in zip(moves, tensors, strict=True)] for tensors in (values, scores, kept)
         )
-    elif mask_of(merged.module) is not None:
-        keep_only(merged, torch.stack(kept).any(0), [])
+    elif merged.mask is not None:
+        set_mask(merged.holder, merged.key, merged.shaped(torch.stack(kept).any(0)).contiguous())
     # A weight that a model lacks has no say.
     scores = [each.to(device) * has for each, has in zip(scores, kept, strict=True)]
     ranked = [each.masked_fill(~has, -torch.inf) for each, has in zip(scores, kept, strict=True)]
-    merged.parameter.copy_(_combined(values, ranked if how == "max" else scores, how).view_as(merged.parameter))
-    if merged.module.bias is not None:
+    merged.parameter.copy_(merged.shaped(_combined(values, ranked if how == "max" else scores, how)))
+    if merged.name == merged.path and getattr(merged.module, "bias", None) is not None:
         rows = merged.positions() // max(merged.matrix_shape[1], 1)
         totals = [each.new_zeros(len(each), n_rows).scatter_add_(1, rows, each) for each in scores]
-        biases = [each.entries(each.module.bias) for each in sources]
+        biases = [each.module.bias.reshape(each.n_members, -1) for each in sources]
         merged.module.bias.copy_(_combined(biases, totals, how).view_as(merged.module.bias))
+
+
+def _ranked_layers(model: nn.Module, first: nn.Module) -> list[LayerWeights]:
+    "The weights of `model` that `prune` would rank in the `first` model, and the embeddings that it has pruned there."
+    names = {each.name for each in find_layers(first, None, "merge")}
+    names |= {each.name for each in all_layers(first) if each.mask is not None}
+    return [each for each in all_layers(model) if each.name in names]
 
 
 def _one_each(name: str, value: Any, count: int) -> list[Any]:
@@ -80,7 +89,7 @@ def _one_each(name: str, value: Any, count: int) -> list[Any]:
         raise ValueError(f"{name} has {len(value)} items for {count} models.")
     return list(value)
 
-# %% ../../nbs/api/pruning/merging.ipynb #dd4ef3d3
+# %% ../../nbs/api/pruning/merging.ipynb #bc5c18bb
 def merge_models(
     models: Sequence[Any],  # Models or Learners of one architecture
     score: Score | Sequence[Score] = "magnitude",  # One score for all the models, or a list with one for each
@@ -96,15 +105,17 @@ def merge_models(
         raise TypeError(f"dls is a list with one loader for each model, not a {type(dls).__name__}.")
     modules = [unwrapped(model_of(each)) for each in models]
     _check_architectures(modules)
-    layers = [find_layers(module, None, "merge") for module in modules]
+    layers = [_ranked_layers(module, modules[0]) for module in modules]
     options = zip(
         models, layers, _one_each("score", score, len(models)), _one_each("dls", dls, len(models)), strict=True
     )
     scores = [list(score_entries(*each, loss_func).values()) for each in options]
     if how == "mean" and any((each < 0).any() for model_scores in scores for each in model_scores):
         raise ValueError("A weighted mean needs scores that are not negative. Change the score, or use how='max'.")
-    merged = deepcopy(modules[0])
-    merged_layers, states = find_layers(merged, None, "merge"), [module.state_dict() for module in modules]
+    # Weight normalisation's hook leaves a tensor with a graph on its layer, which `deepcopy` refuses.
+    held = [each for module in modules[0].modules() for each in vars(module).values() if isinstance(each, Tensor)]
+    merged = deepcopy(modules[0], {id(each): each.detach().clone() for each in held if not each.is_leaf})
+    merged_layers, states = _ranked_layers(merged, modules[0]), [module.state_dict() for module in modules]
     with torch.no_grad():
         weights = {layer.parameter for layer in merged_layers}
         for key, tensor in merged.state_dict(keep_vars=True).items():
@@ -114,4 +125,5 @@ def merge_models(
                 )
         for i, layer in enumerate(merged_layers):
             _merge_layer(layer, [each[i] for each in layers], [each[i] for each in scores], how)
+    refit_spectral_norms(merged)
     return merged

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['remove_dead_neurons']
 
-# %% ../../nbs/api/pruning/neurons.ipynb #48836e16
+# %% ../../nbs/api/pruning/neurons.ipynb #ddde7a8f
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fastsparana.core.members import ensemble_of
-from fastsparana.pruning.watching import evaluating
-from fastsparana.sparse.layer_weights import LayerWeights, model_of
+from fastsparana.core.edits import Edit
+from fastsparana.core.members import ensemble_of, module_tree
+from fastsparana.core.overrides import evaluating
+from fastsparana.sparse.layer_weights import LayerWeights, Transform, all_layers, model_of
 from fastsparana.sparse.layers import SparseLinear
-from fastsparana.sparse.masks import mask_of, set_mask
+from fastsparana.sparse.masks import set_mask
+from fastsparana.sparse.optimizers import editing
 from fastsparana.sparse.pattern import pattern_from_positions
-from fastsparana.sparse.surgery import optimizers_of, swap_parameter
+from fastsparana.sparse.surgery import transform_parameter
 
 Target = TypeVar("Target")
 _PER_NEURON = {
@@ -29,7 +31,7 @@ _PER_NEURON = {
     *(nn.Tanh, nn.Hardtanh, nn.Hardswish, nn.Hardsigmoid, nn.Hardshrink, nn.Softshrink, nn.Tanhshrink, nn.Threshold),
 }
 
-# %% ../../nbs/api/pruning/neurons.ipynb #7156b0ea
+# %% ../../nbs/api/pruning/neurons.ipynb #29c3d08d
 @dataclass
 class HiddenLayer:
     "Two linear layers, and the modules between them, each of which acts on every neuron apart."
@@ -48,20 +50,19 @@ def _steps(chain: Any) -> Iterator[nn.Module]:
         yield from _steps(module) if _is_chain(module) else [module]
 
 
-def hidden_layers(model: nn.Module, members: tuple[int, ...] = ()) -> list[HiddenLayer]:
+def narrowable_layers(model: nn.Module) -> list[HiddenLayer]:
     "The hidden layers in the `nn.Sequential`s of `model` whose width nothing else depends on."
-    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    uses = Counter(each for _, each in module_tree(model).named_parameters(remove_duplicate=False))
+    plain = [layer for layer in all_layers(model) if not layer.is_computed]
+    linear = {layer.module: layer for layer in plain if type(layer.module) in (nn.Linear, SparseLinear)}
     found: dict[nn.Module, HiddenLayer] = {}
-    for chain in filter(_is_chain, model.modules()):
+    for chain in filter(_is_chain, module_tree(model).modules()):
         before: LayerWeights | None = None
         between: list[nn.Module] = []
         for module in _steps(chain):
             private = all(uses[each] == 1 for each in module.parameters())
-            plain_linear = type(module) is SparseLinear or (
-                type(module) is nn.Linear and "weight" in module._parameters
-            )
-            if private and plain_linear:
-                layer = LayerWeights("", module, members)
+            if private and module in linear:
+                layer = linear[module]
                 if before is not None and all(_fits(each, before.matrix_shape[0]) for each in between):
                     found[before.module] = HiddenLayer(before, between, layer)
                 before, between = layer, []
@@ -86,40 +87,41 @@ def connected(layer: LayerWeights, axis: int) -> Tensor:
     lines = [each % n_columns if axis else each // n_columns for each in layer.positions_of(nonzero)]
     return torch.stack([each.bincount(minlength=layer.matrix_shape[axis]) > 0 for each in lines])
 
-# %% ../../nbs/api/pruning/neurons.ipynb #6e0041ff
-def _narrow_linear(layer: LayerWeights, axis: int, keep: Tensor, optimizers: Sequence[Any]) -> None:
+# %% ../../nbs/api/pruning/neurons.ipynb #f88cd4d8
+def _selecting(axis: int, keep: Tensor) -> Transform:
+    index = keep.nonzero()[:, 0]
+    return lambda tensor: tensor.index_select(axis, index.to(tensor.device))
+
+
+def _narrow_linear(edit: Edit, layer: LayerWeights, axis: int, keep: Tensor) -> None:
     module, (n_rows, n_columns) = layer.module, layer.matrix_shape
     shape = (int(keep.sum()), n_columns) if axis == 0 else (n_rows, int(keep.sum()))
     if layer.is_sparse:
-        coordinates = [layer.positions()[0] // n_columns, layer.positions()[0] % n_columns]
-        entries = keep[coordinates[axis]]
+        coordinates = [module.positions() // n_columns, module.positions() % n_columns]
+        narrow = _selecting(0, keep[coordinates[axis]])
         coordinates[axis] = (keep.cumsum(0) - 1)[coordinates[axis]]
-        positions = (coordinates[0] * shape[1] + coordinates[1])[entries]
-        module.values = swap_parameter(module.values, lambda tensor: tensor[entries.to(tensor.device)], optimizers)
+        positions = narrow(coordinates[0] * shape[1] + coordinates[1])
         module.crow_indices, module.col_indices = pattern_from_positions(positions, shape)
         module.dense_shape = module.matrix_shape = shape
         module.sparse_format = torch.cat([module.sparse_format[:1], module.sparse_format.new_tensor(shape)])
-        mask = None if mask_of(module) is None else module.weight_kept[entries]
     else:
-        index = keep.nonzero()[:, 0]
-        module.weight = swap_parameter(module.weight, lambda t: t.index_select(axis, index.to(t.device)), optimizers)
-        mask = None if mask_of(module) is None else module.weight_kept.index_select(axis, index)
-    if mask is not None:
-        set_mask(module, mask)
+        narrow = _selecting(axis, keep)
+    transform_parameter(edit, layer.parameter, narrow)
+    if layer.mask is not None:
+        set_mask(module, layer.key, narrow(layer.mask))
     module.out_features, module.in_features = shape
 
 
-def _narrow_vectors(module: nn.Module, names: Sequence[str], keep: Tensor, optimizers: Sequence[Any]) -> None:
+def _narrow_vectors(edit: Edit, module: nn.Module, names: Sequence[str], keep: Tensor) -> None:
     for name in names:
         vector = getattr(module, name, None)
         if isinstance(vector, nn.Parameter):
-            setattr(module, name, swap_parameter(vector, lambda tensor: tensor[keep.to(tensor.device)], optimizers))
+            transform_parameter(edit, vector, _selecting(0, keep))
         elif vector is not None:
             setattr(module, name, vector[keep])
 
 
-@torch.no_grad()
-def _shrink(hidden: HiddenLayer, optimizers: Sequence[Any]) -> bool:
+def _shrink(edit: Edit, hidden: HiddenLayer) -> bool:
     before, after = hidden.before.module, hidden.after.module
     reads, is_read = connected(hidden.before, 0)[0], connected(hidden.after, 1)[0]
     constants = hidden.before.parameter.new_zeros(1, len(reads))
@@ -133,18 +135,18 @@ def _shrink(hidden: HiddenLayer, optimizers: Sequence[Any]) -> bool:
     if keep.all():
         return False
     if after.bias is not None:
-        after.bias.copy_(after.forward(constants.where(is_read & ~keep, 0))[0])
-    _narrow_linear(hidden.before, 0, keep, optimizers)
-    _narrow_vectors(before, ["bias"], keep, optimizers)
-    _narrow_linear(hidden.after, 1, keep, optimizers)
+        edit.write(after.bias, after.forward(constants.where(is_read & ~keep, 0))[0])
+    _narrow_linear(edit, hidden.before, 0, keep)
+    _narrow_vectors(edit, before, ["bias"], keep)
+    _narrow_linear(edit, hidden.after, 1, keep)
     for module in hidden.between:
         for width in ("num_features", "num_parameters"):
             if getattr(module, width, None) == len(keep):
-                _narrow_vectors(module, ["weight", "bias", "running_mean", "running_var"], keep, optimizers)
+                _narrow_vectors(edit, module, ["weight", "bias", "running_mean", "running_var"], keep)
                 setattr(module, width, int(keep.sum()))
     return True
 
-# %% ../../nbs/api/pruning/neurons.ipynb #daa3f6dc
+# %% ../../nbs/api/pruning/neurons.ipynb #802340bc
 def remove_dead_neurons(
     model: Target,  # A model or a Learner
 ) -> Target:
@@ -152,14 +154,13 @@ def remove_dead_neurons(
     module = model_of(model)
     if ensemble_of(module) is not None:
         raise ValueError("The members of an ensemble must keep equal widths. Shrink each of model.models() instead.")
-    found = hidden_layers(module)
+    found = narrowable_layers(module)
     if not found:
         raise ValueError(
             "Nothing to shrink: no nn.Sequential has two linear layers with only torch's activations, "
             "dropout or BatchNorm1d between them."
         )
-    optimizers = optimizers_of(module)
-    with evaluating(module):
-        while sum(_shrink(hidden, optimizers) for hidden in found):
+    with editing(model) as edit, evaluating(module):
+        while sum(_shrink(edit, hidden) for hidden in found):
             pass
     return model

@@ -5,38 +5,40 @@
 # %% auto #0
 __all__ = ['l1_penalty', 'L1Callback']
 
-# %% ../../nbs/api/pruning/penalty.ipynb #d3f932e7
+# %% ../../nbs/api/pruning/penalty.ipynb #d432ad8f
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.sparse.budgets import is_number
-from fastsparana.sparse.layer_weights import Layers, find_layers, model_of
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, model_of
 
-# %% ../../nbs/api/pruning/penalty.ipynb #537d87c0
-def _absolute_sum(weights: list[nn.Parameter]) -> Tensor:
+# %% ../../nbs/api/pruning/penalty.ipynb #aa9e78d3
+def _absolute_sum(weights: list[Tensor]) -> Tensor:
     return torch.stack([each.abs().sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in weights]).sum()
 
-# %% ../../nbs/api/pruning/penalty.ipynb #438c611c
+# %% ../../nbs/api/pruning/penalty.ipynb #6e385320
 def l1_penalty(
     model: Any,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Tensor:
-    "The sum of the absolute weights of the linear and convolutional layers, to add to a loss."
-    return _absolute_sum([layer.parameter for layer in find_layers(model_of(model), layers, "penalise")])
+    "The sum of the absolute weights that `prune` would rank, to add to a loss."
+    found = budgeted_layers(model_of(model), layers, None, "l1_penalty", "penalise")
+    return _absolute_sum([layer.effective() for layer in found])
 
-# %% ../../nbs/api/pruning/penalty.ipynb #60b30454
+# %% ../../nbs/api/pruning/penalty.ipynb #daef1fff
 class L1Callback(ScopedCallback):
     "Train on the loss plus `strength * l1_penalty(model)`. As with weight decay, the logged losses leave it out."
 
-    order = 1  # before gradient accumulation scales the loss
+    order = orders.PENALTY
     run_valid = False
-    _weights: list[nn.Parameter] | None = None
+    _weights: dict[LayerWeights, Tensor] | None = None
 
     def __init__(
         self,
@@ -50,8 +52,8 @@ class L1Callback(ScopedCallback):
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         # Taken now, since DropConnect puts masked copies in their place during a batch.
-        layers = find_layers(self.learn.model, self.chosen_layers, "penalise")
-        self._weights = [layer.parameter for layer in layers]
+        layers = budgeted_layers(self.learn.model, self.chosen_layers, None, "L1Callback", "penalise")
+        self._weights = {layer: layer.parameter for layer in layers}
         try:
             yield
         finally:
@@ -59,4 +61,5 @@ class L1Callback(ScopedCallback):
 
     def after_loss(self) -> None:
         if self._weights is not None and self.learn.yb:
-            self.learn.loss_grad = self.learn.loss_grad + self.strength * _absolute_sum(self._weights)
+            weights = [layer.effective() if layer.is_computed else own for layer, own in self._weights.items()]
+            self.learn.loss_grad = self.learn.loss_grad + self.strength * _absolute_sum(weights)

@@ -5,51 +5,62 @@
 # %% auto #0
 __all__ = ['prune', 'hold_zeros', 'release_zeros']
 
-# %% ../../nbs/api/pruning/prune.ipynb #0feff9cc
+# %% ../../nbs/api/pruning/prune.ipynb #d0286806
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from fastsparana.pruning.scores import ByLayer, Score, score_entries
-from fastsparana.sparse.budgets import Ranking, Sparsity, layer_sparsities, warn_if_emptied
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, all_layers, find_layers, model_of, mover
+from fastsparana.averaging.batchnorm import refit_spectral_norms
+from fastsparana.core.edits import Edit
+from fastsparana.core.optimizer_state import restart_state
+from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
+from fastsparana.pruning.scores import Score, score_entries
+from fastsparana.sparse.budgets import Sparsity, layer_sparsities
+from fastsparana.sparse.layer_weights import (
+    Layers,
+    LayerWeights,
+    all_layers,
+    budgeted_layers,
+    find_layers,
+    model_of,
+    mover,
+)
 from fastsparana.sparse.masks import remove_mask
+from fastsparana.sparse.optimizers import editing, follow
+from fastsparana.sparse.pattern import flat_positions
 from fastsparana.sparse.storage import PATTERN_KEYS
-from fastsparana.sparse.surgery import forget_moments, keep_only, optimizers_of
+from fastsparana.sparse.surgery import keep_only, mask_weights
 
 Target = TypeVar("Target")
 
-# %% ../../nbs/api/pruning/prune.ipynb #0d2a75e6
-def survivors(
-    scores: ByLayer, targets: Mapping[LayerWeights, float], ranking: Ranking, together: bool
-) -> tuple[ByLayer, bool]:
-    "The entries that each layer keeps, and whether there were enough candidates. What is pruned stays pruned."
-    before = {layer: layer.kept() for layer in targets}
-    protected = {layer: before[layer] & ~ranking.candidates(layer) for layer in targets}
-    ranked = {
-        layer: scores[layer].masked_fill(protected[layer], torch.inf).masked_fill_(~before[layer], -torch.inf)
-        for layer in targets
-    }
-    chosen = ranking.choose(ranked, {layer: 1 - target for layer, target in targets.items()}, together)
-    kept = {layer: chosen[layer] & before[layer] | protected[layer] for layer in targets}
-    return kept, not any((protected[layer] & ~chosen[layer]).any() for layer in targets)
+# %% ../../nbs/api/pruning/prune.ipynb #9a4c9a8e
+def renormalise(edit: Edit, layer: LayerWeights) -> None:
+    "A spectral norm's vectors belong to the old weight, and in evaluation mode nothing else would correct them."
+    if layer.is_computed:
+        for buffer in layer.module.buffers():
+            edit.keep(buffer)
+        refit_spectral_norms(layer.module)
 
 
-def prune_layers(kept: ByLayer, optimizers: Sequence[Any]) -> None:
-    # All warnings come first, in case they are errors.
+def prune_layers(edit: Edit, kept: ByLayer) -> None:
     for layer, entries in kept.items():
-        warn_if_emptied(layer, layer.kept().sum(1), entries.sum(1))
-    for layer, entries in kept.items():
-        keep_only(layer, entries, optimizers)
+        if not entries.any(1).all() and (layer.kept().any(1) & ~entries.any(1)).any():
+            warnings.warn(
+                f"Layer '{layer.name}' is left empty: with no weights, its output ignores its input. "
+                "Leave out scope='global', or lower the sparsity.",
+                stacklevel=3,
+            )
+        keep_only(edit, layer, entries)
+        renormalise(edit, layer)
 
 
 def warn_of_too_few(sign: str | None) -> None:
     warnings.warn(f"There are too few {sign} weights to reach this sparsity, so the model stays denser.", stacklevel=3)
 
-# %% ../../nbs/api/pruning/prune.ipynb #06da0e27
+# %% ../../nbs/api/pruning/prune.ipynb #101373ad
 def _rewindable(model: nn.Module) -> dict[str, Tensor]:
     "The tensors of the model's state, but for sparse patterns."
     state = model.state_dict(keep_vars=True).items()
@@ -83,19 +94,22 @@ def _earlier_entries(layer: LayerWeights, state: Mapping[str, Tensor], prefix: s
     if header is None or not torch.equal(header.to(device), layer.module.sparse_format):
         return None
     values, crow, col = (state[prefix + key].to(device) for key in ("values", *PATTERN_KEYS[:2]))
-    return mover(layer.positions_in(crow, col), layer.positions(), layer.parameter.shape)(values)
+    positions = layer.entries(flat_positions(crow, col, layer.matrix_shape[1]))
+    return mover(positions, layer.positions(), layer.parameter.shape)(values)
 
 
-def rewind(model: nn.Module, state: Mapping[str, Tensor], optimizers: Iterable[Any]) -> None:
+def rewind(edit: Edit, model: nn.Module, state: Mapping[str, Tensor]) -> None:
     "Return the weights that are left, and all other parameters and buffers, to `state`, and restart the optimizers."
     for tensor, earlier in _earlier_values(model, state).items():
-        tensor.detach().copy_(earlier)
+        edit.write(tensor, earlier)
+        if isinstance(tensor, nn.Parameter):
+            follow(edit, tensor, restart_state)
     for layer in all_layers(model):
-        layer.apply_mask()
-    for opt in optimizers:
-        forget_moments(opt)
+        if layer.mask is not None:
+            mask_weights(edit, layer, layer.mask)
+            renormalise(edit, layer)
 
-# %% ../../nbs/api/pruning/prune.ipynb #fea74787
+# %% ../../nbs/api/pruning/prune.ipynb #15d0f620
 def prune(
     model: Target,  # A model or a Learner
     sparsity: Sparsity,  # Fraction of the weights to end without: in all, or for each layer as a list or by name
@@ -111,30 +125,34 @@ def prune(
 ) -> Target:
     "Prune `model` in place, in one shot, and return it."
     module, ranking = model_of(model), Ranking(scope, distribution, sign)
-    targets = layer_sparsities(find_layers(module, layers, "prune"), sparsity, distribution)
+    targets = layer_sparsities(budgeted_layers(module, layers, sparsity, "prune"), sparsity, distribution)
     together = ranking.is_global(sparsity)
     if rewind_to is not None and any(
         a.data_ptr() == b.data_ptr() != 0 for a, b in _earlier_values(module, rewind_to).items()
     ):
         raise ValueError("rewind_to holds the model's present weights. Keep deepcopy(model.state_dict()) instead.")
     scores = score_entries(model, list(targets), score, dl, loss_func, n_batches)
-    kept, reached = survivors(scores, targets, ranking, together)
+    kept, reached = survivors(module, scores, targets, ranking, together)
     if not reached:
         warn_of_too_few(sign)
-    optimizers = optimizers_of(module)
-    prune_layers(kept, optimizers)
-    if rewind_to is not None:
-        rewind(module, rewind_to, optimizers)
+    with editing(model) as edit:
+        prune_layers(edit, kept)
+        if rewind_to is not None:
+            rewind(edit, module, rewind_to)
     return model
 
-# %% ../../nbs/api/pruning/prune.ipynb #45094a85
+# %% ../../nbs/api/pruning/prune.ipynb #5ba2d718
 def hold_zeros(
     model: Target,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Target:
-    "Treat the weights that are exactly zero as pruned."
-    module = model_of(model)
-    prune_layers({layer: layer.entries() != 0 for layer in find_layers(module, layers, "prune")}, optimizers_of(module))
+    "Treat the weights that are exactly zero as pruned, except in a layer that is all zeros, as some start out."
+    with editing(model) as edit:
+        for layer in find_layers(model_of(model), layers, "prune", everything=True):
+            nonzero = layer.entries() != 0
+            kept = nonzero.where(nonzero.any(1, keepdim=True), layer.kept())
+            if not kept.all():
+                keep_only(edit, layer, kept)
     return model
 
 
@@ -143,7 +161,8 @@ def release_zeros(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Target:
     "Remove the masks of dense layers, so that pruned weights may grow again."
-    for layer in find_layers(model_of(model), layers, "release"):
-        if not layer.is_sparse:
-            remove_mask(layer.module)
+    with Edit(model_of(model)):
+        for layer in find_layers(model_of(model), layers, "release", everything=True):
+            if not layer.is_sparse:
+                remove_mask(layer.holder, layer.key)
     return model

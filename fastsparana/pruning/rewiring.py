@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RigLCallback', 'SETCallback']
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #970788bd
+# %% ../../nbs/api/pruning/rewiring.ipynb #614b2709
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,15 +14,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.callback import PruneCallback, is_resuming
+from fastsparana.pruning.data import is_resuming
 from fastsparana.pruning.growth import GradientFactors, Growth, grow_at_random, rewire
+from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.pruning.watching import watching
 from fastsparana.sparse.budgets import check_count, check_fraction
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
+from fastsparana.sparse.optimizers import editing
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #4e9969ea
+_FEWEST_ROUNDS = 4  # of a fit that is too short for the default interval
+
+# %% ../../nbs/api/pruning/rewiring.ipynb #09ea7701
 @dataclass
 class _Fit:
     layers: list[LayerWeights]
@@ -33,25 +38,26 @@ class _Fit:
     gradients_cleared: bool = False
 
 
-class _RewireCallback(ScopedCallback):
+class RewireCallback(ScopedCallback):
     "The timing that RigL and SET share."
 
-    order = PruneCallback.order - 1  # in a batch that does both, pruning comes first
+    order = orders.REWIRE
+    usual_interval: int | str
     _fit: _Fit | None = None
 
     def __init__(
-        self, fraction: float | Callable[[float], float], every: int | str, end: float, anneal: bool, layers: Layers
+        self,
+        fraction: float | Callable[[float], float],
+        every: int | str | None,
+        end: float,
+        anneal: bool,
+        layers: Layers,
     ) -> None:
         check_fraction("fraction", float(fraction(0.0)) if callable(fraction) else fraction)
         check_fraction("end", end)
-        if every != "epoch":
+        if every not in ("epoch", None):
             check_count("every, if it is not 'epoch',", every)
         self.fraction, self.every, self.end, self.anneal, self.chosen_layers = fraction, every, end, anneal, layers
-
-    def __call__(self, event_name: str) -> Any:
-        # fastai looks for each missing event on the Learner and then on the model, which shows in a short sparse step.
-        handled = event_name == "after_fit" or hasattr(type(self), event_name)
-        return super().__call__(event_name) if handled else None
 
     @contextmanager
     def during_fit(self) -> Iterator[None]:
@@ -65,7 +71,7 @@ class _RewireCallback(ScopedCallback):
         if in_lr_find(learn):
             yield
             return
-        position = [each for each in learn.cbs if isinstance(each, _RewireCallback)].index(self)
+        position = [each for each in learn.cbs if isinstance(each, RewireCallback)].index(self)
         state = saved_state(learn.opt, f"rewire_{position}")
         if not is_resuming(learn) or not state:
             state.update(steps=0, rounds=0)
@@ -114,14 +120,21 @@ class _RewireCallback(ScopedCallback):
         if fit.gradients_cleared:
             fit.factors.pairs.clear()
 
-    def _puts_off_pruning(self) -> bool:
-        "New weights are small, so pruning waits until they have had a whole interval to grow."
+    def is_between_rounds(self) -> bool:
+        "Whether rounds are still to come, and this batch ends with none."
         return self._fit is not None and self._fit.between_rounds
 
+    def _goes_by_epoch(self) -> bool:
+        if self.every is None:
+            return self.usual_interval == "epoch" and self.learn.n_epoch * self.end > 1
+        return self.every == "epoch"
+
     def _next_step_is_due(self, fit: _Fit) -> bool:
-        if self.every == "epoch":
+        if self._goes_by_epoch():
             return self.learn.epoch > fit.state["rounds"]
-        return (fit.state["steps"] + 1) % self.every == 0
+        interval = self.every or self.usual_interval
+        is_overdue = self.learn.pct_train * (_FEWEST_ROUNDS + 1) >= self.end * (fit.state["rounds"] + 1)
+        return (self.every is None and is_overdue) or (interval != "epoch" and (fit.state["steps"] + 1) % interval == 0)
 
     def _rewire(self, fit: _Fit, progress: float) -> None:
         position = progress / self.end
@@ -130,11 +143,12 @@ class _RewireCallback(ScopedCallback):
             check_fraction("fraction", fraction)
         else:
             fraction = self.fraction * ((1 + math.cos(math.pi * position)) / 2 if self.anneal else 1)
-        subsets = [each for each in self.learn.cbs if hasattr(type(each), "_trainable_entries")]
-        for layer in fit.layers:
-            movable = subsets[0]._trainable_entries(layer) if subsets else None
-            rewire(layer, fraction, self._growth(fit), [self.learn.opt], movable)
-        fit.state["rounds"] = self.learn.epoch if self.every == "epoch" else fit.state["rounds"] + 1
+        subsets = [each for each in self.learn.cbs if isinstance(each, TrainSubsetCallback)]
+        with editing(self.learn, fit.state) as edit:
+            for layer in fit.layers:
+                movable = subsets[0].trainable_entries(layer) if subsets else None
+                rewire(edit, layer, fraction, self._growth(fit), movable)
+            fit.state["rounds"] = self.learn.epoch if self._goes_by_epoch() else fit.state["rounds"] + 1
 
     def _recording(self, fit: _Fit) -> AbstractContextManager[None]:
         return nullcontext()
@@ -142,14 +156,18 @@ class _RewireCallback(ScopedCallback):
     def _growth(self, fit: _Fit) -> Growth:
         raise NotImplementedError
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #56736866
-class RigLCallback(_RewireCallback):
+# %% ../../nbs/api/pruning/rewiring.ipynb #7113c8a7
+class RigLCallback(RewireCallback):
     "Grow the weights whose gradient would be largest if the layer were dense (Evci et al., 2020)."
+
+    usual_interval = 100
 
     def __init__(
         self,
         fraction: float | Callable[[float], float] = 0.3,  # Share of each layer's weights to replace, or a schedule
-        every: int | str = 100,  # Optimizer steps between rounds, or "epoch"
+        every: int
+        | str
+        | None = None,  # Optimizer steps between rounds, or "epoch"; by default 100, or fewer in a short fit
         end: float = 0.75,  # Fraction of the fit after which the pattern is fixed
         anneal: bool = True,  # Lower a constant `fraction` to 0 at `end`, along a cosine
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
@@ -162,14 +180,18 @@ class RigLCallback(_RewireCallback):
     def _growth(self, fit: _Fit) -> Growth:
         return fit.factors.grow
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #354d9142
-class SETCallback(_RewireCallback):
+# %% ../../nbs/api/pruning/rewiring.ipynb #610b288c
+class SETCallback(RewireCallback):
     "Grow weights at random: sparse evolutionary training (Mocanu et al., 2018)."
+
+    usual_interval = "epoch"
 
     def __init__(
         self,
         fraction: float | Callable[[float], float] = 0.3,  # Share of each layer's weights to replace, or a schedule
-        every: int | str = "epoch",  # Optimizer steps between rounds, or "epoch"
+        every: int
+        | str
+        | None = None,  # Optimizer steps between rounds, or "epoch"; by default an epoch, or less in a short fit
         end: float = 0.75,  # Fraction of the fit after which the pattern is fixed
         anneal: bool = False,  # Lower a constant `fraction` to 0 at `end`, along a cosine
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model

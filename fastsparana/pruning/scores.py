@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['weight_scores']
 
-# %% ../../nbs/api/pruning/scores.ipynb #5805547c
+# %% ../../nbs/api/pruning/scores.ipynb #7501d255
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from fastcore.basics import noop
+from torch import Tensor
 
-from fastsparana.core.members import unwrapped
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
-from fastsparana.pruning.watching import Batch, batches, count_items, evaluating, watching
+from fastsparana.pruning.data import count_items, move_to_data, reading
+from fastsparana.pruning.inputs import InputSums
+from fastsparana.pruning.ranking import ByLayer
 from fastsparana.sparse.budgets import check_choice
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of, passed_over, warn_of
 
 Score = str | Callable[..., Tensor] | Mapping[str, Tensor]
-ByLayer = dict[LayerWeights, Tensor]
 
 _SCORES: dict[str, Callable[..., Tensor]] = {
     "magnitude": lambda weight: weight.abs(),
@@ -49,99 +50,85 @@ def score_needs(score: Score) -> set[str]:
             check_choice("A score function's argument after the weight", extra.name, _STATISTICS)
     return {extra.name for extra in extras} & set(_STATISTICS)
 
-# %% ../../nbs/api/pruning/scores.ipynb #915c47b3
-def _column_sums(layer: LayerWeights, x: Tensor) -> tuple[Tensor, int]:
-    "The sum of the inputs that each column of the weight matrix meets, a row for each group, and their number."
-    module, kernel_dims = layer.module, len(layer.dense_shape) - 2
-    if not kernel_dims:
-        rows = x.reshape(-1, x.shape[-1])
-        return rows.sum(0, keepdim=True), len(rows)
-    # Windows are linear in the image, so the batch is summed first.
-    images = x if x.ndim == kernel_dims + 2 else x[None]
-    total = images.sum(0, keepdim=True)
-    if layer.is_sparse:
-        rows = module.input_rows(total)
-        return rows.sum(0, keepdim=True), len(images) * len(rows)
-    with torch.enable_grad():
-        probe = total.new_zeros(module.groups, *layer.dense_shape[1:], requires_grad=True)
-        output = module._conv_forward(total, probe, None)
-        return torch.autograd.grad(output.sum(), probe)[0].flatten(1), len(images) * output[0, 0].numel()
-
-
-def _input_means(model: nn.Module, layers: Sequence[LayerWeights], data: Iterable[Batch]) -> dict[str, ByLayer]:
-    sums = {}
+# %% ../../nbs/api/pruning/scores.ipynb #d5c63107
+def _input_means(
+    target: Any, layers: Sequence[LayerWeights], dl: Iterable[Any] | None, n_batches: int | None
+) -> dict[str, ByLayer]:
+    model = model_of(target)
+    sums, means = InputSums(model, layers), {name: ByLayer() for name in _INPUT_MEANS}
+    with (
+        reading(target, dl, n_batches, "A contribution score", training=True, loss_func=noop) as steps,
+        sums.recording(),
+    ):
+        for _ in steps:
+            pass
     for layer in layers:
-        shape = (layer.n_members, len(_INPUT_MEANS), getattr(layer.module, "groups", 1), layer.matrix_shape[1])
-        sums[layer] = torch.zeros(shape, dtype=torch.float64)
-    counts = {layer: torch.zeros(layer.n_members, 1, 1, 1, dtype=torch.float64) for layer in layers}
-
-    def add(layer: LayerWeights, member: int, x: Tensor, y: Tensor) -> Tensor:
-        x = x.detach().as_subclass(Tensor).to(torch.promote_types(x.dtype, torch.float32))
-        (signed, count), (absolute, _) = _column_sums(layer, x), _column_sums(layer, x.abs())
-        sums[layer][member] += torch.stack([signed, absolute]).cpu()
-        counts[layer][member] += count
-        return y
-
-    with torch.no_grad(), evaluating(model), watching(model, layers, add):
-        for inputs, _ in data:
-            unwrapped(model)(*inputs)
-    means: dict[str, ByLayer] = {name: {} for name in _INPUT_MEANS}
-    for layer in layers:
-        device = layer.parameter.device
-        total, count = (mean_over_replicas_(model, each[layer].to(device)) for each in (sums, counts))
-        if not count.all():
+        *totals, counts = mean_over_replicas_(model, torch.stack(sums.of(layer)[:3]))
+        if counts.numel() and not layer.entries(counts).any(1).all():
             raise ValueError(f"Layer '{layer.name}' never ran on this data. Choose the others with layers=.")
-        for name, columns in zip(_INPUT_MEANS, (total / count).to(layer.parameter.dtype).unbind(1), strict=True):
-            means[name][layer] = _for_each_weight(layer, columns)
+        for name, total in zip(_INPUT_MEANS, totals, strict=True):
+            means[name][layer] = total / counts.where(counts > 0, 1)
     return means
 
-
-def _for_each_weight(layer: LayerWeights, columns: Tensor) -> Tensor:
-    "From (members, groups, columns) to the shape of the stored weights."
-    if layer.is_sparse:
-        return columns[:, 0].gather(1, layer.entries(layer.module.col_indices).long()).view_as(layer.parameter)
-    return columns[:, :, None].expand(-1, -1, layer.matrix_shape[0] // columns.shape[1], -1).reshape_as(layer.parameter)
-
-# %% ../../nbs/api/pruning/scores.ipynb #8f2b8a83
-def _mean_gradients(model: nn.Module, layers: Sequence[LayerWeights], data: Iterable[Batch], loss_func: Any) -> ByLayer:
-    if loss_func is None:
-        raise ValueError("A gradient score needs a loss: pass loss_func=, or a Learner in place of the model.")
-    weights = [layer.parameter for layer in layers]
-    totals, count = [weight.new_zeros(weight.shape) for weight in weights], 0
-    with torch.enable_grad(), evaluating(model), ExitStack() as stack:
+# %% ../../nbs/api/pruning/scores.ipynb #54f00081
+def _mean_gradients(
+    target: Any, layers: Sequence[LayerWeights], dl: Iterable[Any] | None, n_batches: int | None, loss_func: Any
+) -> ByLayer:
+    weights, count = [layer.parameter for layer in layers], 0
+    totals = [each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)) for each in weights]
+    options = {"training": True, "gradients": True, "loss_func": loss_func}
+    with reading(target, dl, n_batches, "A gradient score", **options) as steps, ExitStack() as stack:
         for weight in weights:
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(True)
-        for inputs, targets in data:
-            size = count_items(inputs)
-            loss = loss_func(unwrapped(model)(*inputs), *targets)
-            grads = torch.autograd.grad(loss, weights, materialize_grads=True)
-            for total, grad in zip(totals, grads, strict=True):
-                total.add_(grad, alpha=size)
+        for step in steps:
+            if step.loss is None:
+                raise ValueError(
+                    "A gradient score needs a loss, and batches with targets: "
+                    "pass loss_func=, or a Learner in place of the model."
+                )
+            size = count_items(step.xb)
+            for total, grad in zip(totals, torch.autograd.grad(step.loss, weights, allow_unused=True), strict=True):
+                if grad is not None:
+                    total.add_(grad, alpha=size)
             count += size
+    model = model_of(target)
     return {layer: mean_over_replicas_(model, total / count) for layer, total in zip(layers, totals, strict=True)}
 
-# %% ../../nbs/api/pruning/scores.ipynb #8ba71c0d
+# %% ../../nbs/api/pruning/scores.ipynb #f8a620e8
 def _checked(layer: LayerWeights, scores: Any, shape: torch.Size) -> Tensor:
     if not isinstance(scores, Tensor) or scores.shape != shape:
         found = tuple(scores.shape) if isinstance(scores, Tensor) else scores
         raise ValueError(f"Layer '{layer.name}' needs a tensor of scores of shape {tuple(shape)}, not {found}.")
-    if not scores.isfinite().all():
+    return (
+        scores.detach().as_subclass(Tensor).to(layer.parameter.device, torch.promote_types(scores.dtype, torch.float32))
+    )
+
+
+def _finite(layer: LayerWeights, entries: Tensor) -> Tensor:
+    "One member that has diverged does not stop the others. Its weights are ranked by what is left of their size."
+    usable = entries.abs().amax(1, keepdim=True).isfinite() if entries.numel() else entries.new_ones(1).bool()
+    if usable.all():
+        return entries
+    if not usable.any():
         raise ValueError(f"The scores of layer '{layer.name}' are not all finite. Has training diverged?")
-    return scores.detach().to(layer.parameter.device, torch.promote_types(scores.dtype, torch.float32))
+    return entries.where(usable, layer.entries().abs().nan_to_num(0, 0))
 
 
 def _score_layer(layer: LayerWeights, score: Score, needs: set[str], statistics: dict[str, ByLayer]) -> Tensor:
     if isinstance(score, Mapping):
-        return layer.entries(_checked(layer, score.get(layer.name), layer.parameter.shape)).clone()
+        return _finite(layer, layer.entries(_checked(layer, score.get(layer.name), layer.parameter.shape)).clone())
     function = score if callable(score) else _SCORES[score]
+    weights = layer.effective().detach().clone()
+    tensors = {need: statistics[need][layer] for need in needs - {"name"}}
+    if layer.is_computed and "grad" in needs:  # The gradient is the parameter's, of which the weight is a multiple.
+        tensors["grad"] = tensors["grad"] * (layer.parameter.detach() / weights).where(weights != 0, 1)
     rows = []
     for member in range(layer.n_members) if layer.members else [...]:
-        weight = layer.parameter.detach()[member].clone()
-        given: dict[str, Any] = {need: statistics[need][layer][member] for need in needs - {"name"}}
+        given: dict[str, Any] = {need: each[member] for need, each in tensors.items()}
         given |= {"name": layer.name} if "name" in needs else {}
-        rows.append(_checked(layer, function(weight, **given), weight.shape).flatten())
-    return torch.stack(rows)
+        rows.append(_checked(layer, function(weights[member], **given), weights[member].shape))
+    return _finite(layer, layer.entries(torch.stack(rows)))
 
 
 def score_entries(
@@ -156,15 +143,15 @@ def score_entries(
     "The score of each entry of each layer, the same on all ranks. `grads` saves a pass over the data."
     model, needs = model_of(target), score_needs(score)
     statistics: dict[str, ByLayer] = {}
+    if needs - {"name"}:
+        move_to_data(target)
     if "grad" in needs:
-        data = batches(target, dl, n_batches, "A gradient score")
-        loss_func = vars(target).get("loss_func") if loss_func is None else loss_func
-        statistics["grad"] = grads or _mean_gradients(model, layers, data, loss_func)
+        statistics["grad"] = grads or _mean_gradients(target, layers, dl, n_batches, loss_func)
     if needs.intersection(_INPUT_MEANS):
-        statistics |= _input_means(model, layers, batches(target, dl, n_batches, "A contribution score"))
+        statistics |= _input_means(target, layers, dl, n_batches)
     return {layer: copy_from_first_replica_(model, _score_layer(layer, score, needs, statistics)) for layer in layers}
 
-# %% ../../nbs/api/pruning/scores.ipynb #e9ed66db
+# %% ../../nbs/api/pruning/scores.ipynb #62c9580b
 def weight_scores(
     model: Any,  # A model or a Learner
     score: Score = "magnitude",  # The name of a score, or a function of the weight
@@ -173,7 +160,8 @@ def weight_scores(
     loss_func: Any = None,  # The loss of a gradient score; by default a Learner's
     n_batches: int | None = None,  # Read only this many batches
 ) -> dict[str, Tensor]:
-    "The scores of each linear and convolutional layer, shaped as its `weight`, or as a sparse layer's `values`."
+    "By name, the scores of each weight that `prune` would rank, shaped as it is, or as a sparse layer's `values`."
     found = find_layers(model_of(model), layers, "score")
+    warn_of("weight_scores left out", passed_over(model_of(model), layers, found))
     scores = score_entries(model, found, score, dl, loss_func, n_batches)
-    return {layer.name: each.reshape(layer.parameter.shape) for layer, each in scores.items()}
+    return {layer.name: layer.shaped(each) for layer, each in scores.items()}

@@ -5,22 +5,24 @@
 # %% auto #0
 __all__ = ['TrainSubsetCallback']
 
-# %% ../../nbs/api/pruning/subsets.ipynb #778fc0d9
+# %% ../../nbs/api/pruning/subsets.ipynb #201cdf65
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state
-from fastsparana.pruning.callback import is_resuming
+from fastsparana.pruning.data import is_resuming
 from fastsparana.pruning.holding import Coordinates, Holder, Subset, union
+from fastsparana.pruning.ranking import Ranking
 from fastsparana.pruning.scores import Score, score_entries, score_needs
-from fastsparana.sparse.budgets import Ranking, Sparsity, check_choice, is_number, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, modules_named
+from fastsparana.sparse.budgets import Sparsity, check_choice, is_number, layer_sparsities
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, listed, modules_named
 
 # %% ../../nbs/api/pruning/subsets.ipynb #c014fef6
 def _held_share(share: Any) -> Any:
@@ -33,11 +35,11 @@ def _held_share(share: Any) -> Any:
         raise ValueError(f"share is the fraction of weights to train and must be in (0, 1], not {share!r}.")
     return 1 - share
 
-# %% ../../nbs/api/pruning/subsets.ipynb #09ba183c
+# %% ../../nbs/api/pruning/subsets.ipynb #f6d6431f
 class TrainSubsetCallback(ScopedCallback):
-    "Train only a `share` of the weights of the linear and convolutional layers, or those of a `mask`."
+    "Train only a `share` of the weights that `prune` would rank, or those of a `mask`."
 
-    order = 100  # its scopes are the innermost, so other callbacks see the weights once they are restored
+    order = orders.SUBSET
     _stateattrs = ("score_dl",)  # an exported Learner holds no data
     score_dl: Iterable[Any] | None = None
     _holder: Holder | None = None
@@ -147,9 +149,11 @@ class TrainSubsetCallback(ScopedCallback):
                 "Save and load with with_opt=True, or pass mask=."
             )
 
-    def _trainable_entries(self, layer: LayerWeights) -> Tensor:
-        masks = {} if self._holder is None else self._holder.masks()
-        return layer.entries(masks[layer.key]) if layer.key in masks else torch.zeros_like(layer.kept())
+    def trainable_entries(self, layer: LayerWeights) -> Tensor:
+        "Which of a layer's entries the running fit may change."
+        holder = self._holder
+        mask = None if holder is None else holder.masks().get(holder.coordinates.names[layer.parameter])
+        return torch.zeros_like(layer.kept()) if mask is None else layer.entries(mask)
 
     def _choose(self) -> Subset:
         coordinates = Coordinates(self.learn.model)
@@ -167,14 +171,14 @@ class TrainSubsetCallback(ScopedCallback):
 
     def _in_full(self) -> list[str]:
         parameters = dict(module_tree(self.learn.model).named_parameters())
-        roots = [self.also] if isinstance(self.also, str | nn.Module) else list(self.also or ())
+        roots = listed(self.also)
         modules = modules_named(self.learn.model, [root for root in roots if root not in parameters])
         inside = {parameter for module in modules for parameter in module.parameters()}
         return [name for name, parameter in parameters.items() if name in roots or parameter in inside]
 
     def _ranked(self, coordinates: Coordinates, taken: Subset) -> dict[str, Tensor]:
-        in_full, names = set(self._in_full()), {each: name for name, each in coordinates.parameters.items()}
-        layers = find_layers(self.learn.model, self.chosen_layers, "choose a subset from")
+        in_full, names = set(self._in_full()), coordinates.names
+        layers = budgeted_layers(self.learn.model, self.chosen_layers, self.held_share, "TrainSubsetCallback", "train")
         held = layer_sparsities(layers, self.held_share, self.ranking.distribution)
         shares = {layer: 1 - each for layer, each in held.items() if names[layer.parameter] not in in_full}
         if not shares:
@@ -195,4 +199,4 @@ class TrainSubsetCallback(ScopedCallback):
                 f"Too few weights are left to choose from in layers {short}: the others are excluded, "
                 "have the wrong sign or belong to earlier tasks. Lower the share."
             )
-        return {names[layer.parameter]: chosen[layer].reshape(layer.parameter.shape) for layer in shares}
+        return {names[layer.parameter]: layer.shaped(chosen[layer]) for layer in shares}

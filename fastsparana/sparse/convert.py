@@ -5,51 +5,52 @@
 # %% auto #0
 __all__ = ['sparsify', 'to_sparse', 'to_dense']
 
-# %% ../../nbs/api/sparse/convert.ipynb #3777e13f
-import warnings
+# %% ../../nbs/api/sparse/convert.ipynb #18a1fdc7
 from collections import Counter
 from typing import TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from fastsparana.core.ranks import copy_from_first_replica_
-from fastsparana.sparse.budgets import Sparsity, check_fraction, check_sparsity, layer_sparsities, warn_if_emptied
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, all_layers, find_layers, model_of
-from fastsparana.sparse.masks import mask_of
+from fastsparana.sparse.budgets import Sparsity, check_fraction, check_sparsity, layer_sparsities
+from fastsparana.sparse.layer_weights import (
+    Layers,
+    LayerWeights,
+    all_layers,
+    find_layers,
+    model_of,
+    passed_over,
+    warn_of,
+)
+from fastsparana.sparse.optimizers import editing
 from fastsparana.sparse.pattern import random_positions
-from fastsparana.sparse.surgery import make_dense, make_sparse, optimizers_of, set_pattern
+from fastsparana.sparse.surgery import make_dense, make_sparse, set_pattern
 
 Target = TypeVar("Target")
 
-# %% ../../nbs/api/sparse/convert.ipynb #446666bf
-def _obstacles(model: nn.Module) -> dict[nn.Module, str]:
-    "Why each dense layer that has no sparse form has none."
+# %% ../../nbs/api/sparse/convert.ipynb #0a1c1601
+def _obstacles(model: nn.Module, layers: list[LayerWeights]) -> dict[LayerWeights, str]:
+    "Why each of the dense `layers` that has no sparse form has none."
     uses = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
-    reasons = {layer.module: _obstacle(layer.module, uses) for layer in all_layers(model) if not layer.is_sparse}
-    return {module: reason for module, reason in reasons.items() if reason}
+    reasons = {layer: _obstacle(layer, uses) for layer in layers if not layer.is_sparse}
+    return {layer: reason for layer, reason in reasons.items() if reason}
 
 
-def _obstacle(module: nn.Module, uses: Counter[nn.Parameter]) -> str | None:
+def _obstacle(layer: LayerWeights, uses: Counter[nn.Parameter]) -> str | None:
+    module = layer.module
     kind = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
-    if "weight" not in module._parameters:
+    if layer.is_computed:
         return "its weight is computed from other parameters"
     subclasses = [each for each in type(module).__mro__ if each not in kind.__mro__]
     if not isinstance(module, kind) or any(not key.startswith("__") for each in subclasses for key in vars(each)):
         return f"{type(module).__name__} has no sparse form"
     if "forward" in vars(module):
         return "its forward is replaced"
-    if getattr(module, "groups", 1) != 1:
+    if layer.groups != 1:
         return "it is a grouped convolution"
-    return "its weight is tied to another module's" if uses[module.get_parameter("weight")] > 1 else None
+    return "its weight is tied to another module's" if uses[layer.parameter] > 1 else None
 
-
-def _report(action: str, reasons: dict[str, str]) -> None:
-    if reasons:
-        listing = "; ".join(f"'{name}' ({reason})" for name, reason in reasons.items())
-        warnings.warn(f"{action} left {len(reasons)} layer(s) dense: {listing}.", stacklevel=3)
-
-# %% ../../nbs/api/sparse/convert.ipynb #8ea3a6fb
+# %% ../../nbs/api/sparse/convert.ipynb #2e74cacc
 def sparsify(
     model: Target,  # A model or a Learner
     sparsity: Sparsity = 0.9,  # Fraction of the weights to remove: in all, or for each layer as a list or by name
@@ -60,35 +61,34 @@ def sparsify(
     "Keep a random choice of the weights of each `nn.Linear` and `nn.Conv2d`, in sparse storage."
     check_sparsity(sparsity)
     module = model_of(model)
-    found, obstacles = find_layers(module, layers, "sparsify"), _obstacles(module)
-    skipped = {layer.name: obstacles[layer.module] for layer in found if layer.module in obstacles}
+    found = find_layers(module, layers, "sparsify", everything=True)
+    skipped = {layer.name: reason for layer, reason in _obstacles(module, found).items()}
     if len(skipped) == len(found):
         raise ValueError(f"Nothing to sparsify: no layer has a sparse form. The reasons are {skipped}.")
     targets = layer_sparsities([layer for layer in found if layer.name not in skipped], sparsity, distribution)
-    counts = {layer: round((1 - target) * layer.size) for layer, target in targets.items()}
-    _report("sparsify", skipped)
-    for layer, count in counts.items():
-        warn_if_emptied(layer, layer.kept().sum(1), torch.tensor(count))
-    optimizers = optimizers_of(module)
-    for layer, count in counts.items():
-        if count >= layer.kept().sum(1).max():
-            continue
-        fan_in = layer.fan_in()
-        positions = [copy_from_first_replica_(module, each) for each in _random_subsets(layer, count)]
-        (set_pattern if layer.is_sparse else make_sparse)(layer, positions, optimizers)
-        if rescale:
-            gain = (fan_in / layer.fan_in().clamp(min=1)).sqrt().gather(1, layer.positions() // layer.matrix_shape[1])
-            layer.parameter.detach().mul_(gain.view_as(layer.parameter))
+    warn_of("sparsify left", skipped | passed_over(module, layers, found), " dense")
+    with editing(model) as edit:
+        for layer, target in targets.items():
+            count = max(round((1 - target) * layer.size), 1)
+            if count >= layer.kept().sum(1).max():
+                continue
+            fan_in = layer.fan_in()
+            positions = [copy_from_first_replica_(module, each) for each in _random_subsets(layer, count)]
+            (set_pattern if layer.is_sparse else make_sparse)(edit, layer, positions)
+            if rescale:
+                rows = layer.positions() // layer.matrix_shape[1]
+                gain = (fan_in / layer.fan_in().clamp(min=1)).sqrt().gather(1, rows)
+                edit.write(layer.parameter, layer.shaped(layer.entries() * gain))
     return model
 
-# %% ../../nbs/api/sparse/convert.ipynb #06a345f2
+# %% ../../nbs/api/sparse/convert.ipynb #dcdb6537
 def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
-    if not layer.is_sparse and mask_of(layer.module) is None:
+    if not layer.is_sparse and layer.mask is None:
         return [random_positions(layer.matrix_shape, count).to(layer.parameter.device) for _ in range(layer.n_members)]
     pools = layer.positions_of(layer.kept())
     return [pool[random_positions((len(pool),), min(count, len(pool))).to(pool.device)] for pool in pools]
 
-# %% ../../nbs/api/sparse/convert.ipynb #c8d60a3a
+# %% ../../nbs/api/sparse/convert.ipynb #dd854f75
 def to_sparse(
     model: Target,  # A model or a Learner
     min_sparsity: float = 0.7,  # Leave the layers that are less sparse than this dense
@@ -98,27 +98,28 @@ def to_sparse(
     "Store only the weights that are not zero, in each layer that is sparse enough to gain by it."
     check_fraction("min_sparsity", min_sparsity)
     module = model_of(model)
-    found, obstacles = find_layers(module, layers, "convert"), _obstacles(module)
-    dense = [layer for layer in (all_layers(module) if layers is None else found) if not layer.is_sparse]
-    reasons = {layer: obstacles.get(layer.module) or _reason_to_stay(layer, min_sparsity) for layer in dense}
+    found = find_layers(module, layers, "convert", everything=True)
+    obstacles = _obstacles(module, found)
+    reasons = {each: obstacles.get(each) or _reason_to_stay(each, min_sparsity) for each in found if not each.is_sparse}
     if report:
-        _report("to_sparse", {layer.name: reason for layer, reason in reasons.items() if reason})
-    optimizers = optimizers_of(module)
-    for layer, reason in reasons.items():
-        if reason is None:
-            make_sparse(layer, layer.positions_of(layer.present()), optimizers)
+        staying = {layer.name: reason for layer, reason in reasons.items() if reason}
+        warn_of("to_sparse left", staying | passed_over(module, layers, found), " dense")
+    with editing(model) as edit:
+        for layer, reason in reasons.items():
+            if reason is None:
+                make_sparse(edit, layer, layer.positions_of(layer.present()))
     return model
 
-# %% ../../nbs/api/sparse/convert.ipynb #8b7ed1e4
+# %% ../../nbs/api/sparse/convert.ipynb #c38784a3
 def _reason_to_stay(layer: LayerWeights, min_sparsity: float) -> str | None:
     count = int(layer.present().sum(1).max())
-    if count == 0 and mask_of(layer.module) is None:
+    if count == 0 and layer.mask is None:
         return "it is all zeros but not pruned, and would have nothing to train"
     if count > round((1 - min_sparsity) * layer.size):
         return f"{1 - count / layer.size:.1%} sparse, below min_sparsity={min_sparsity}"
     return None
 
-# %% ../../nbs/api/sparse/convert.ipynb #af323dc9
+# %% ../../nbs/api/sparse/convert.ipynb #2e8c994f
 def to_dense(
     model: Target,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
@@ -127,8 +128,8 @@ def to_dense(
     "Turn each sparse layer into torch's own, with zeros for the weights that it lacks."
     module = model_of(model)
     found = all_layers(module) if layers is None else find_layers(module, layers, "convert")
-    optimizers = optimizers_of(module)
-    for layer in found:
-        if layer.is_sparse:
-            make_dense(layer, optimizers, keep_pruned)
+    with editing(model) as edit:
+        for layer in found:
+            if layer.is_sparse:
+                make_dense(edit, layer, keep_pruned)
     return model

@@ -5,93 +5,94 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #4960bc2e
-import math
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+# %% ../../nbs/api/sparse/layer_weights.ipynb #bc41a19c
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
-from fastsparana.core.members import ensemble_of, module_tree
-from fastsparana.sparse.layers import SparseLayer
-from fastsparana.sparse.masks import mask_of, weight_name
+from fastsparana.core import torch_internals
+from fastsparana.core.members import module_tree
+from fastsparana.core.overrides import in_mode, override_attribute
+from fastsparana.core.weights import Weight, undescribed, weights_of
 
 Layers = str | nn.Module | Iterable[str | nn.Module] | None
 Transform = Callable[[Tensor], Tensor]
-WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, SparseLayer)
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #6fb6fab6
-@dataclass(frozen=True, eq=False)
-class LayerWeights:
-    "A linear or convolutional layer, under its name in the model."
-
-    name: str
-    module: Any
-    members: tuple[int, ...] = ()  # the leading axis of an ensemble's tensors
-
-    @property
-    def is_sparse(self) -> bool:
-        return isinstance(self.module, SparseLayer)
-
-    @property
-    def parameter(self) -> nn.Parameter:
-        return getattr(self.module, weight_name(self.module))
+# %% ../../nbs/api/sparse/layer_weights.ipynb #e07f779f
+class LayerWeights(Weight):
+    "A weight that has a parameter, seen as a table of entries. It stays valid when its layer changes storage."
 
     @property
     def key(self) -> str:
-        "The parameter's name in the model."
-        return f"{self.name}.{weight_name(self.module)}".removeprefix(".")
+        "The present name of `parameter` in its holder."
+        return "values" if self.is_sparse else "weight" if self.stored_name == "values" else self.stored_name
 
     @property
-    def n_members(self) -> int:
-        return math.prod(self.members)
-
-    @property
-    def dense_shape(self) -> tuple[int, ...]:
-        if self.is_sparse:
-            return self.module.dense_shape
-        # Counted from the end, since the member axis is gone while one member runs.
-        return tuple(self.parameter.shape[-2 - len(getattr(self.module, "kernel_size", ())) :])
-
-    @property
-    def matrix_shape(self) -> tuple[int, int]:
-        return self.dense_shape[0], math.prod(self.dense_shape[1:])
-
-    @property
-    def size(self) -> int:
-        "The number of weights that one member would have if it were dense."
-        return math.prod(self.dense_shape)
+    def parameter(self) -> nn.Parameter:
+        return getattr(self.holder, self.key)
 
     def entries(self, tensor: Tensor | None = None) -> Tensor:
-        "`tensor`, by default the weights, with a row for each member. It may be a copy."
+        "`tensor`, which is shaped as `parameter` and is by default that, with a row for each member. It may be a copy."
         tensor = self.parameter.detach() if tensor is None else tensor
+        if self.transposed:
+            tensor = tensor.reshape(self.n_members * self.groups, -1, *self.dense_shape[1:]).transpose(1, 2)
         return tensor.reshape(self.n_members, tensor.numel() // self.n_members)
+
+    def shaped(self, entries: Tensor) -> Tensor:
+        "The inverse of `entries`."
+        if self.transposed:
+            n_in, n_out, *window = self.dense_shape
+            entries = entries.reshape(-1, n_out, n_in // self.groups, *window).transpose(1, 2)
+        return entries.reshape(self.parameter.shape)
+
+    def effective(self) -> Tensor:
+        "What the layer computes with in evaluation mode, shaped as `parameter` and differentiable."
+        if not self.is_computed or self.stored_name.endswith("_raw"):
+            return self.parameter
+        if not self.members:
+            return self._computed(...)
+        return torch.stack([self._computed(member) for member in range(self.n_members)])
+
+    def _computed(self, member: Any) -> Tensor:
+        with in_mode(self.module, False), ExitStack() as stack:
+            for each in self.module.modules() if self.members else ():
+                for name, tensor in [*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)]:
+                    stack.enter_context(override_attribute(each, name, tensor[member]))
+            if self.attribute in vars(self.module):  # With a graph, this copy would keep the model from being copied.
+                stack.callback(setattr, self.module, self.attribute, getattr(self.module, self.attribute))
+            for hook in torch_internals.forward_pre_hooks(self.module).values():
+                if isinstance(hook, WeightNorm | SpectralNorm | BasePruningMethod):
+                    hook(self.module, ())
+            return getattr(self.module, self.attribute)
 
     def kept(self) -> Tensor:
         "Which entries are not pruned."
-        mask = mask_of(self.module)
-        return self.entries(torch.ones_like(self.parameter, dtype=torch.bool) if mask is None else mask)
+        return self.entries(torch.ones_like(self.parameter, dtype=torch.bool) if self.mask is None else self.mask)
 
     def present(self) -> Tensor:
         "Which entries are connections. In a dense layer with no mask, those are the non-zeros."
         nonzero = self.entries() != 0
-        return self.kept() | nonzero if self.is_sparse or mask_of(self.module) is not None else nonzero
+        return self.kept() | nonzero if self.is_sparse or self.mask is not None else nonzero
 
     def positions(self) -> Tensor:
-        "Where each entry is in the flattened dense weight."
+        "Where each entry is in the flattened matrix."
         if not self.is_sparse:
             return torch.arange(self.size, device=self.parameter.device).expand(self.n_members, -1)
-        return self.positions_in(self.module.crow_indices, self.module.col_indices)
+        return self.entries(self.module.positions())
 
-    def positions_in(self, crow: Tensor, col: Tensor) -> Tensor:
-        "The positions of any pattern of this layer's shape."
-        n_rows, n_columns = self.matrix_shape
-        starts = (torch.arange(n_rows, device=crow.device) * n_columns).repeat(self.n_members)
-        starts = starts.repeat_interleave(self.entries(crow).diff().flatten(), output_size=col.numel())
-        return self.entries(starts) + self.entries(col)
+    def positions_of(self, chosen: Tensor) -> list[Tensor]:
+        "For each member, the positions of its `chosen` entries."
+        if not self.is_sparse:
+            return [each.nonzero()[:, 0] for each in chosen]
+        return [positions[each] for positions, each in zip(self.positions(), chosen, strict=True)]
 
     def fan_in(self) -> Tensor:
         "How many weights each neuron of each member has kept."
@@ -100,38 +101,25 @@ class LayerWeights:
             return self.kept().view(self.n_members, n_rows, n_columns).sum(2)
         return torch.stack([(each // n_columns).bincount(minlength=n_rows) for each in self.positions_of(self.kept())])
 
-    def apply_mask(self) -> None:
-        "Zero the pruned weights again, after something other than their gradient may have moved them."
-        mask = mask_of(self.module)
-        if mask is not None:
-            self.parameter.detach().masked_fill_(~mask, 0)
+    def lengths(self, tensor: Tensor, order: float = 2) -> Tensor:
+        "Under weight normalisation, the norm of each of the vectors of `tensor` that has a gain."
+        shape = getattr(self.holder, self.gain_name or "").shape
+        axes = [axis for axis in range(len(self.members), tensor.ndim) if axis >= len(shape) or shape[axis] == 1]
+        return torch.linalg.vector_norm(tensor, order, dim=axes, keepdim=True)
 
-    def positions_of(self, chosen: Tensor) -> list[Tensor]:
-        "For each member, the positions of its `chosen` entries."
-        if not self.is_sparse:
-            return [each.nonzero()[:, 0] for each in chosen]
-        return [positions[each] for positions, each in zip(self.positions(), chosen, strict=True)]
-
-# %% ../../nbs/api/sparse/layer_weights.ipynb #e1126163
-def mover(old: Tensor | None, new: Tensor, shape: tuple[int, ...], real: Tensor | None = None) -> Transform:
-    "What takes entries from the `old` positions (all, if None) to the `real` ones of `new`, with zeros for the rest."
-    source, missing = new, torch.zeros_like(new, dtype=torch.bool) if real is None else ~real
-    if old is not None:
-        source = torch.searchsorted(old, new)
-        missing = missing | (F.pad(old, (0, 1), value=-1).gather(1, source) != new)
+# %% ../../nbs/api/sparse/layer_weights.ipynb #576cd579
+def mover(old: Tensor, new: Tensor, shape: tuple[int, ...]) -> Transform:
+    "What takes each member's entries from the `old` positions to the `new`, in `shape`, with zeros where it had none."
+    source = torch.searchsorted(old, new)
+    source.masked_fill_(F.pad(old, (0, 1), value=-1).gather(1, source) != new, old.shape[1])
 
     def move(tensor: Tensor) -> Tensor:
-        entries = tensor.reshape(len(new), tensor.numel() // len(new))
-        entries = entries if old is None else F.pad(entries, (0, 1))
-        return (
-            entries.gather(1, source.to(tensor.device))
-            .view(shape)
-            .masked_fill(missing.to(tensor.device).view(shape), 0)
-        )
+        entries = F.pad(tensor.reshape(len(source), tensor.numel() // len(source)), (0, 1))
+        return entries.gather(1, source.to(tensor.device)).view(shape)
 
     return move
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #cfe9b449
+# %% ../../nbs/api/sparse/layer_weights.ipynb #0a909f1d
 def model_of(target: Any) -> nn.Module:
     "`target` if it is a module, or else the model of the Learner that it is."
     model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
@@ -141,38 +129,85 @@ def model_of(target: Any) -> nn.Module:
 
 
 def all_layers(model: nn.Module) -> list[LayerWeights]:
-    "Every linear and convolutional layer of `model`."
-    ensemble = ensemble_of(model)
-    members = () if ensemble is None else (ensemble.world_size,)
-    modules = module_tree(model).named_modules()
-    return [LayerWeights(name, module, members) for name, module in modules if isinstance(module, WEIGHTED)]
+    "Every weight of `model` that has a parameter. Tied ones are listed once for each layer."
+    return [LayerWeights(**vars(weight)) for weight in weights_of(model) if weight.holder is not None]
 
 
-def find_layers(model: nn.Module, layers: Layers, purpose: str) -> list[LayerWeights]:
-    "The layers in or under `layers` whose weight is a parameter, each weight once. `purpose` completes the error."
-    tree, found = module_tree(model), all_layers(model)
-    if layers is not None:
-        inside = {module for root in modules_named(model, layers) for module in root.modules()}
-        found = [layer for layer in found if layer.module in inside]
-    unique: dict[Tensor, LayerWeights] = {}
-    for layer in found:
-        if weight_name(layer.module) in layer.module._parameters:
-            if nn.parameter.is_lazy(layer.parameter):
-                raise ValueError(f"Layer '{layer.name}' has no weights yet. Run the model once first.")
-            unique.setdefault(layer.parameter, layer)
-    if not unique:
-        where = type(tree).__name__ if layers is None else "`layers`"
-        raise ValueError(f"Nothing to {purpose}: {where} has no linear or convolutional layer with a plain weight.")
-    return list(unique.values())
+def listed(layers: Layers) -> list[str | nn.Module]:
+    return [layers] if isinstance(layers, str | nn.Module) else list(layers or ())
 
 
 def modules_named(model: nn.Module, layers: Layers) -> list[nn.Module]:
     "The modules of `model` that `layers` holds or names."
     modules, found = dict(module_tree(model).named_modules(remove_duplicate=False)), []
-    for each in [layers] if isinstance(layers, str | nn.Module) else layers or ():
+    for each in listed(layers):
         module = modules.get(each) if isinstance(each, str) else each
         if module is None or module not in modules.values():
             names = [layer.name for layer in all_layers(model)]
             raise ValueError(f"The model has no module {each!r}. Its layers with weights are {names}.")
         found.append(module)
     return found
+
+
+def _parameters_under(model: nn.Module, layers: Layers, known: list[LayerWeights]) -> list[set[nn.Parameter]]:
+    "The parameters of each module or weight that `layers` holds or names."
+    if layers is None:
+        return [set(module_tree(model).parameters())]
+    own = {layer.name: {layer.parameter} for layer in known if layer.name != layer.path}
+    inside = [set(each.modules()) for each in modules_named(model, [r for r in listed(layers) if r not in own])]
+    return [own[root] for root in listed(layers) if isinstance(root, str) and root in own] + [
+        {p for each in modules for p in each.parameters()} | {x.parameter for x in known if x.module in modules}
+        for modules in inside
+    ]
+
+
+def find_layers(model: nn.Module, layers: Layers, purpose: str, everything: bool = False) -> list[LayerWeights]:
+    "The weights in or under `layers`, each once, with all embeddings if `everything`. `purpose` completes the error."
+    known = all_layers(model)
+    tables = {layer.parameter for layer in known if layer.kind == "embedding"}
+    others, chosen = {layer.parameter for layer in known} - tables, set[nn.Parameter]()
+    for inside in _parameters_under(model, layers, known):
+        chosen |= inside if everything else inside & others or inside
+    unique: dict[Tensor, LayerWeights] = {}
+    for layer in known:
+        if layer.parameter in chosen and nn.parameter.is_lazy(layer.parameter):
+            raise ValueError(f"Layer '{layer.name}' has no weights yet. Run the model once first.")
+        # Of tied layers, one holds the mask for all.
+        if layer.parameter in chosen and (layer.parameter not in unique or layer.mask is not None):
+            unique[layer.parameter] = layer
+    if not unique:
+        where = type(module_tree(model)).__name__ if layers is None else "`layers`"
+        hint = "".join(f" '{name}' is {why}." for name, why in passed_over(model, layers, []).items())
+        raise ValueError(f"Nothing to {purpose}: {where} has no layer with weights.{hint}")
+    return list(unique.values())
+
+
+def unknown_matrices(model: nn.Module, layers: Layers) -> dict[str, nn.Parameter]:
+    "By name, the matrices in or under `layers` that the core does not describe."
+    inside = set[nn.Parameter]().union(*_parameters_under(model, layers, all_layers(model)))
+    return {name: each for name, each in undescribed(model).items() if each in inside}
+
+
+def budgeted_layers(
+    model: nn.Module, layers: Layers, sparsity: Any, action: str, purpose: str = "prune"
+) -> list[LayerWeights]:
+    "The weights that `sparsity` is shared among. Those that it does not cover are named, unless it names its own."
+    is_named = isinstance(sparsity, Mapping)
+    found = find_layers(model, layers, purpose, everything=is_named)
+    warn_of(f"{action} passed over", {} if is_named else passed_over(model, layers, found))
+    return found
+
+
+def passed_over(model: nn.Module, layers: Layers, found: Iterable[LayerWeights]) -> dict[str, str]:
+    "Why each matrix in or under `layers` that is not among those `found` is not."
+    known = all_layers(model)
+    left = set[nn.Parameter]().union(*_parameters_under(model, layers, known)) - {each.parameter for each in found}
+    spared = {each.name: "an embedding: name it in layers= to include it" for each in known if each.parameter in left}
+    return spared | dict.fromkeys(unknown_matrices(model, layers), "of no known kind: see register_weights")
+
+
+def warn_of(what: str, reasons: Mapping[str, str], how: str = "") -> None:
+    "Name layers and their `reasons` in a warning: `what`, their number, and `how`."
+    if reasons:
+        listing = "; ".join(f"'{name}' ({reason})" for name, reason in reasons.items())
+        warnings.warn(f"{what} {len(reasons)} layer(s){how}: {listing}.", stacklevel=3)

@@ -5,21 +5,23 @@
 # %% auto #0
 __all__ = ['SparseLayer', 'SparseLinear', 'SparseConv2d']
 
-# %% ../../nbs/api/sparse/layers.ipynb #ce82fbd7
+# %% ../../nbs/api/sparse/layers.ipynb #d3e768f5
 import math
 import operator
-import warnings
 from collections.abc import Iterable
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit, rebind
 from fastsparana.core.weights import SparseWeights, register_weights
 from fastsparana.sparse.functional import sparse_conv2d, sparse_linear
 from fastsparana.sparse.masks import remove_mask
+from fastsparana.sparse.optimizers import follow
 from fastsparana.sparse.pattern import (
     check_pattern,
     flat_positions,
@@ -27,10 +29,12 @@ from fastsparana.sparse.pattern import (
     pattern_from_positions,
     random_positions,
 )
-from fastsparana.sparse.storage import FORMAT, PATTERN_KEYS, check_checkpoint, resize_parameter
+from fastsparana.sparse.storage import FORMAT, PATTERN_KEYS, check_checkpoint
 from fastsparana.sparse.weight import densify, fan_in, lazy_weight
 
-# %% ../../nbs/api/sparse/layers.ipynb #2b140cb0
+_DENSE_ENTRIES = 2**24  # of a sparse input, that exist at a time
+
+# %% ../../nbs/api/sparse/layers.ipynb #75ad015e
 class SparseLayer(SparseWeights):
     "What `SparseLinear` and `SparseConv2d` share: a weight stored as a CSR matrix with a row for each output."
 
@@ -81,18 +85,20 @@ class SparseLayer(SparseWeights):
 
     @property
     def weight(self) -> Tensor:
-        "The dense weight: read-only, differentiable in `values`, and built only if an operation needs it."
-        parts = (self.values, self.crow_indices, self.col_indices)
-        if self.values.ndim > 1:
-            return torch.stack([densify(v, crow, col, self.dense_shape) for v, crow, col in zip(*parts, strict=True)])
-        return lazy_weight(*parts, self.dense_shape)
+        "The dense weight, which is differentiable in `values`, and built only if an operation needs it."
+        return lazy_weight(self.values, self.crow_indices, self.col_indices, self.dense_shape)
+
+    @weight.setter
+    def weight(self, dense: Tensor) -> None:
+        self.weight.data = dense  # as at the end of `layer.weight *= 2`
 
     def positions(self) -> Tensor:
         return flat_positions(self.crow_indices, self.col_indices, self.matrix_shape[1])
 
     def store(self, positions: Tensor, values: Tensor) -> None:
-        with Edit(self):
-            remove_mask(self)
+        with Edit(self) as edit:
+            remove_mask(self, "values")
+            follow(edit, self.values, None)
             rebind(self.values, values.detach())
             self.crow_indices, self.col_indices = pattern_from_positions(positions, self.matrix_shape)
 
@@ -103,7 +109,7 @@ class SparseLayer(SparseWeights):
         mask: Tensor | None = None,  # The positions to keep, zero or not; by default the non-zero weights
     ) -> Self:
         "A sparse copy of `module`, on the same device, frozen and in training mode as it is."
-        layer, weight = cls._empty_like(module), module.weight
+        layer, weight = cls.empty_like(module), module.weight
         if mask is not None and mask.shape != weight.shape:
             raise ValueError(f"The mask has shape {tuple(mask.shape)}, and the weight {tuple(weight.shape)}.")
         positions = (weight if mask is None else mask).flatten().nonzero()[:, 0].to(weight.device)
@@ -114,7 +120,7 @@ class SparseLayer(SparseWeights):
 
     def to_dense(self) -> Any:
         "The torch layer that computes the same function."
-        module = self._dense_shell()
+        module = self.dense_shell()
         weight = densify(self.values.detach(), self.crow_indices, self.col_indices, self.dense_shape)
         module.weight, module.bias = nn.Parameter(weight, self.values.requires_grad), _copy_of(self.bias)
         return module.train(self.training)
@@ -141,10 +147,12 @@ class SparseLayer(SparseWeights):
         raise NotImplementedError
 
     @classmethod
-    def _empty_like(cls, module: Any) -> Self:
+    def empty_like(cls, module: Any) -> Self:
+        "A layer with the settings of the dense `module`, and with no weights or bias."
         raise TypeError("Call from_dense on SparseLinear or SparseConv2d.")
 
-    def _dense_shell(self) -> nn.Linear | nn.Conv2d:
+    def dense_shell(self) -> nn.Linear | nn.Conv2d:
+        "The torch layer with this one's settings, on the meta device."
         raise NotImplementedError
 
     def _store(self, values: Tensor, crow: Tensor, col: Tensor) -> None:
@@ -169,22 +177,28 @@ class SparseLayer(SparseWeights):
         stored = {
             key: state_dict[prefix + key] for key in ("values", "bias", *PATTERN_KEYS) if prefix + key in state_dict
         }
-        if stored.keys() & PATTERN_KEYS:
+        has_pattern = bool(stored.keys() & PATTERN_KEYS)
+        if has_pattern:
             try:
                 check_checkpoint(stored, self.dense_shape, tuple(self.values.shape[:-1]))
             except ValueError as error:
                 error_messages = args[-1]
                 error_messages.append(f"The checkpoint of sparse layer '{prefix[:-1]}' is refused: {error}")
                 return
-            self._resize(stored["values"].shape)
-        super()._load_from_state_dict(state_dict, prefix, *args)
+        with Edit(self) as edit:
+            if has_pattern:
+                self._make_room(edit, stored["values"].shape)
+            for each in self.parameters(recurse=False):
+                edit.keep(each)
+            super()._load_from_state_dict(state_dict, prefix, *args)
 
-    def _resize(self, shape: torch.Size) -> None:
+    def _make_room(self, edit: Edit, shape: torch.Size) -> None:
+        dtype = index_dtype(self.matrix_shape[1], shape[-1])
+        self.crow_indices = torch.empty_like(self.crow_indices, dtype=dtype)
+        self.col_indices = self.col_indices.new_empty(shape, dtype=dtype)
+        follow(edit, self.values, None)
         if shape != self.values.shape:
-            dtype = index_dtype(self.matrix_shape[1], shape[-1])
-            resize_parameter(self.values, shape)
-            self.crow_indices = self.crow_indices.to(dtype)
-            self.col_indices = self.col_indices.new_zeros(shape, dtype=dtype)
+            rebind(self.values, self.values.new_zeros(shape))
 
     def extra_repr(self) -> str:
         return f"sparsity={self.sparsity:.4g}, nnz={self.nnz}, bias={self.bias is not None}"
@@ -204,7 +218,7 @@ def _csr_from_scipy(matrix: Any, dtype: torch.dtype | None) -> Tensor:
     values = values.to(dtype or torch.get_default_dtype())
     return torch.sparse_csr_tensor(crow, col, values, size=matrix.shape, check_invariants=False)
 
-# %% ../../nbs/api/sparse/layers.ipynb #30e30437
+# %% ../../nbs/api/sparse/layers.ipynb #2c6152f8
 class SparseLinear(SparseLayer):
     "`nn.Linear` with only some of its weights."
 
@@ -223,9 +237,24 @@ class SparseLinear(SparseLayer):
     def forward(self, input: Tensor) -> Tensor:
         if input.is_nested:
             return torch.nested.as_nested_tensor([self.forward(each) for each in input.unbind()], layout=input.layout)
+        if input.layout != torch.strided:
+            return self._forward_sparse(input)
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(f"Expected {self.in_features} input features, and got shape {tuple(input.shape)}.")
         return sparse_linear(input, self.values, self.crow_indices, self.col_indices, self.bias)
+
+    def _forward_sparse(self, input: Tensor) -> Tensor:
+        "A sparse batch, such as a bag of words, may be too wide to expand whole, so its rows go a few at a time."
+        step = max(_DENSE_ENTRIES // max(math.prod(input.shape[1:]), 1), 1)
+        if input.ndim < 2 or len(input) <= step:
+            return self.forward(input.to_dense())
+        rows = input.to_sparse_coo()
+
+        def part(indices: Tensor) -> Tensor:
+            return self.forward(rows.index_select(0, indices).to_dense())
+
+        parts = torch.arange(len(input), device=input.device).split(step)
+        return torch.cat([checkpoint(part, each, use_reentrant=False) for each in parts])
 
     @classmethod
     def from_sparse_csr(
@@ -255,12 +284,12 @@ class SparseLinear(SparseLayer):
         return y.reshape(math.prod(y.shape[:-1]), self.out_features)
 
     @classmethod
-    def _empty_like(cls, module: Any) -> Self:
+    def empty_like(cls, module: Any) -> Self:
         if not isinstance(module, nn.Linear):
             raise TypeError(f"SparseLinear.from_dense needs an nn.Linear, not {type(module).__name__}.")
         return cls(module.in_features, module.out_features, sparsity=1.0, bias=False)
 
-    def _dense_shell(self) -> nn.Linear:
+    def dense_shell(self) -> nn.Linear:
         return nn.Linear(self.in_features, self.out_features, device="meta")
 
     def extra_repr(self) -> str:
@@ -273,7 +302,7 @@ def _pair(name: str, value: int | tuple[int, ...], least: int) -> tuple[int, int
         raise ValueError(f"{name} must be one or two integers of at least {least}, not {value}.")
     return numbers[0], numbers[-1]
 
-# %% ../../nbs/api/sparse/layers.ipynb #5b835632
+# %% ../../nbs/api/sparse/layers.ipynb #e4bbc821
 class SparseConv2d(SparseLayer):
     "`nn.Conv2d` with only some of its weights."
 
@@ -297,9 +326,11 @@ class SparseConv2d(SparseLayer):
     ) -> None:
         if groups != 1:
             raise ValueError(f"SparseConv2d supports only groups=1, not {groups}.")
-        if type(sparsity) is int and sparsity == 1:
-            message = "SparseConv2d's fourth argument is the sparsity, not the stride, and 1 leaves no weights."
-            warnings.warn(f"{message} Write 1.0 if that is meant.", stacklevel=2)
+        if isinstance(sparsity, tuple) or (type(sparsity) is int and sparsity > 0):
+            raise ValueError(
+                f"SparseConv2d's fourth argument is the sparsity, and {sparsity} looks like a stride. "
+                "Pass stride= by name, or write 1.0 for a layer with no weights."
+            )
         size = _pair("kernel_size", kernel_size, 1)
         super().__init__((out_channels, in_channels, *size), sparsity, bias, device, dtype)
         self.in_channels, self.out_channels, self.kernel_size = in_channels, out_channels, size
@@ -307,7 +338,7 @@ class SparseConv2d(SparseLayer):
         self.padding = padding if isinstance(padding, str) else _pair("padding", padding, 0)
         self.padding_mode = padding_mode
         # torch checks the options, and works out how much "same" pads on each side.
-        self._margins = tuple(self._dense_shell()._reversed_padding_repeated_twice)
+        self._margins = tuple(torch_internals.conv_margins(self.dense_shell()))
 
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in (3, 4) or input.shape[-3] != self.in_channels:
@@ -360,12 +391,12 @@ class SparseConv2d(SparseLayer):
         return F.pad(images, self._margins, "constant" if self.padding_mode == "zeros" else self.padding_mode), (0, 0)
 
     @classmethod
-    def _empty_like(cls, module: Any) -> Self:
+    def empty_like(cls, module: Any) -> Self:
         if not isinstance(module, nn.Conv2d):
             raise TypeError(f"SparseConv2d.from_dense needs an nn.Conv2d, not {type(module).__name__}.")
         return cls(**_conv_arguments(module), sparsity=1.0, bias=False)
 
-    def _dense_shell(self) -> nn.Conv2d:
+    def dense_shell(self) -> nn.Conv2d:
         return nn.Conv2d(**_conv_arguments(self), device="meta")
 
     def extra_repr(self) -> str:

@@ -5,61 +5,98 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/masks.ipynb #495a2cee
+# %% ../../nbs/api/sparse/masks.ipynb #db008ea3
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
-from torch.utils.hooks import unserializable_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-MASK = "weight_kept"
-_METADATA_KEY = "fastsparana_mask_v1"
+from fastsparana.core import torch_internals
+from fastsparana.core.weights import mask_name
+from fastsparana.sparse.optimizers import enforce
 
-# %% ../../nbs/api/sparse/masks.ipynb #aa6f4d53
-def weight_name(layer: nn.Module) -> str:
-    "The name of the parameter that holds the weights of a dense or a sparse layer."
-    return "values" if "values" in layer._parameters else "weight"
+_KEPT_ZEROS = "fastsparana_kept_zeros_v2"
+_WHOLE_MASK = "fastsparana_mask_v1"
 
-
-def mask_of(layer: nn.Module) -> Tensor | None:
-    "Which of the layer's stored weights are not pruned, if it has a mask."
-    return layer._buffers.get(MASK)
-
-# %% ../../nbs/api/sparse/masks.ipynb #ca26e85f
+# %% ../../nbs/api/sparse/masks.ipynb #799963f3
 class _MaskedParameters(dict[str, Any]):
-    "The `_parameters` of a layer with a mask. Exported Learners name this class."
+    "The table of parameters of a layer with a mask. Exported Learners name this class."
 
-    buffers: dict[str, Any]
-    hooked: Any = None
+    # Unpickling sets the items before any attribute. These two are replaced, never changed in place.
+    buffers: dict[str, Any] = {}  # noqa: RUF012
+    hooks: dict[str, tuple[nn.Parameter, RemovableHandle]] = {}  # noqa: RUF012  (by the name of the mask)
 
     def __setitem__(self, name: str, parameter: Any) -> None:
         super().__setitem__(name, parameter)
-        if name in ("weight", "values") and isinstance(parameter, nn.Parameter) and parameter is not self.hooked:
-            self.hooked, trainable = parameter, parameter.requires_grad
-            hook = unserializable_hook(partial(_masked_gradient, weakref.ref(self)))
-            parameter.requires_grad_(True).register_hook(hook)
+        key = mask_name(name)
+        if key in self.buffers and isinstance(parameter, nn.Parameter) and parameter is not self.hooks.get(key, [0])[0]:
+            hook, trainable = partial(_masked_gradient, weakref.ref(self), key), parameter.requires_grad
+            handle = parameter.requires_grad_(True).register_hook(unserializable_hook(hook))
+            self.hooks = self.hooks | {key: (parameter, handle)}
             parameter.requires_grad_(trainable)
+            enforce(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"buffers": self.buffers}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.buffers = state["buffers"]
+        for name, parameter in self.items():
+            self[name] = parameter
 
-def _masked_gradient(owner: "weakref.ref[_MaskedParameters]", grad: Tensor | None) -> Tensor | None:
-    parameters = owner()
-    mask = None if parameters is None else parameters.buffers.get(MASK)
-    return grad if mask is None or grad is None else grad.where(mask, 0)
+    def __del__(self) -> None:
+        for _, handle in self.hooks.values():
+            handle.remove()
 
-# %% ../../nbs/api/sparse/masks.ipynb #66f66d2f
+    def masked(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for key, (parameter, _) in self.hooks.items():
+            if (mask := self.mask(key, parameter.shape)) is not None:
+                yield parameter, mask
+
+    def mask(self, key: str, shape: torch.Size) -> Tensor | None:
+        "The mask `key`. If its weight was resized, as an embedding is for new tokens, the new entries are kept."
+        mask = self.buffers.get(key)
+        if mask is not None and mask.shape != shape and mask.ndim == len(shape):
+            overlap, old = tuple(map(slice, map(min, mask.shape, shape))), mask
+            mask = self.buffers[key] = old.new_ones(shape)
+            mask[overlap] = old[overlap]
+        return mask
+
+
+def _masked_gradient(owner: "weakref.ref[_MaskedParameters]", key: str, grad: Tensor | None) -> Tensor | None:
+    table = owner()
+    if table is None or grad is None or (mask := table.mask(key, grad.shape)) is None:
+        return grad
+    return grad * mask if grad.is_sparse else grad.where(mask, 0)
+
+# %% ../../nbs/api/sparse/masks.ipynb #e9693030
+def _masked_names(layer: nn.Module) -> list[str]:
+    buffers = torch_internals.buffer_table(layer)
+    return [name for name in torch_internals.parameter_table(layer) if mask_name(name) in buffers]
+
+
 def _save_mask(layer: nn.Module, state: Any, prefix: str, metadata: dict[str, Any]) -> None:
-    metadata[_METADATA_KEY] = mask_of(layer)
+    table = torch_internals.parameter_table(layer)
+    metadata[_KEPT_ZEROS] = {
+        name: ((table[name] == 0) & table.mask(mask_name(name), table[name].shape)).flatten().nonzero()[:, 0]
+        for name in _masked_names(layer)
+        if not table[name].is_meta
+    }
 
 
 def _load_mask(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
-    name = weight_name(layer)
-    weight, current = state.get(prefix + name), layer._parameters[name]
-    if current is not None and isinstance(weight, Tensor) and (name == "values" or weight.shape == current.shape):
-        layer._buffers[MASK] = mask_for(weight.to(current.device), metadata.get(_METADATA_KEY))
+    for name in _masked_names(layer):
+        weight, current = state.get(prefix + name), getattr(layer, name)
+        if isinstance(weight, Tensor) and weight.shape == current.shape:
+            mask = mask_for(weight.to(current.device), metadata.get(_WHOLE_MASK)).contiguous()
+            zeros = metadata.get(_KEPT_ZEROS, {}).get(name)
+            if zeros is not None:
+                mask.view(-1)[zeros[zeros < mask.numel()].to(mask.device)] = True
+            torch_internals.buffer_table(layer)[mask_name(name)] = mask
 
 
 def mask_for(weight: Tensor, saved: Tensor | None) -> Tensor:
@@ -67,31 +104,28 @@ def mask_for(weight: Tensor, saved: Tensor | None) -> Tensor:
     nonzero = weight != 0
     return nonzero if saved is None or saved.shape != weight.shape else nonzero | saved.to(weight.device)
 
-# %% ../../nbs/api/sparse/masks.ipynb #bcd16eaa
-def set_mask(layer: nn.Module, mask: Tensor) -> None:
-    "Zero the weights of `layer` where `mask` is false, and keep gradients away from them."
-    if not isinstance(layer._parameters, _MaskedParameters):
-        parameters = _MaskedParameters()
-        parameters.buffers = layer._buffers
-        for name, parameter in layer._parameters.items():
-            parameters[name] = parameter
-        layer._parameters = parameters
-        layer._register_state_dict_hook(_save_mask)
+# %% ../../nbs/api/sparse/masks.ipynb #b4fbd257
+def set_mask(layer: nn.Module, name: str, mask: Tensor) -> None:
+    "Keep gradients and optimizers away from the entries of the parameter `name` at which `mask` is false."
+    table = torch_internals.parameter_table(layer)
+    if not isinstance(table, _MaskedParameters):
+        table = vars(layer)[torch_internals.PARAMETERS] = _MaskedParameters(table)
+        table.buffers = torch_internals.buffer_table(layer)
+        torch_internals.register_state_dict_hook(layer, _save_mask)
         layer.register_load_state_dict_pre_hook(_load_mask)
-    layer.register_buffer(MASK, mask, persistent=False)
-    weight, pruned = getattr(layer, weight_name(layer)), ~mask
-    weight.detach().masked_fill_(pruned, 0)
-    if weight.grad is not None:
-        weight.grad.masked_fill_(pruned, 0)
+    layer.register_buffer(mask_name(name), mask, persistent=False)
+    table[name] = table[name]
 
 
-def remove_mask(layer: nn.Module) -> None:
-    "Let all the stored weights of `layer` train again, and leave no trace of the mask."
-    if not isinstance(layer._parameters, _MaskedParameters):
+def remove_mask(layer: nn.Module, name: str) -> None:
+    "Let all the entries of the parameter `name` train again. A layer's last mask leaves no trace."
+    table = torch_internals.parameter_table(layer)
+    if not isinstance(table, _MaskedParameters):
         return
-    layer._parameters = dict(layer._parameters)
-    layer._buffers.pop(MASK, None)
-    layer._non_persistent_buffers_set.discard(MASK)
-    for hooks in (layer._state_dict_hooks, layer._load_state_dict_pre_hooks):
-        for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in (_save_mask, _load_mask)]:
-            del hooks[key]
+    table.buffers.pop(mask_name(name), None)
+    torch_internals.non_persistent_buffers(layer).discard(mask_name(name))
+    if not _masked_names(layer):
+        vars(layer)[torch_internals.PARAMETERS] = dict(table)
+        for hooks in (torch_internals.state_dict_hooks(layer), torch_internals.load_state_dict_pre_hooks(layer)):
+            for key in [key for key, hook in hooks.items() if getattr(hook, "hook", hook) in (_save_mask, _load_mask)]:
+                del hooks[key]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['WeightPatch']
 
-# %% ../../nbs/api/sparse/patches.ipynb #3b8414e5
+# %% ../../nbs/api/sparse/patches.ipynb #40130ecf
+import io
 import os
 import zlib
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastsparana.core.edits import Edit
+from fastsparana.core.files import replacing
 from fastsparana.core.members import unwrapped
 from fastsparana.sparse.layer_weights import model_of
 from fastsparana.sparse.storage import PATTERN_KEYS
@@ -23,7 +26,7 @@ from fastsparana.sparse.storage import PATTERN_KEYS
 Target = TypeVar("Target")
 _KIND, _FORMAT = "fastsparana.WeightPatch", 1
 
-# %% ../../nbs/api/sparse/patches.ipynb #11752a11
+# %% ../../nbs/api/sparse/patches.ipynb #966710e5
 def _tensors(source: Any) -> dict[str, Tensor]:
     state = source if isinstance(source, Mapping) else unwrapped(model_of(source)).state_dict()
     return {key: each for key, each in state.items() if isinstance(each, Tensor)}
@@ -54,14 +57,42 @@ def _pack(mask: Tensor) -> Tensor:
 
 
 def _unpack(packed: Tensor, size: int) -> Tensor:
-    bits = np.frombuffer(zlib.decompress(packed.numpy().tobytes()), dtype=np.uint8)
+    n_bytes, stream = (size + 7) // 8, zlib.decompressobj()
+    bits = np.frombuffer(stream.decompress(packed.numpy().tobytes(), n_bytes + 1), dtype=np.uint8)
+    if len(bits) != n_bytes or not stream.eof:
+        raise zlib.error(f"expected {size} bits")
     return torch.from_numpy(np.unpackbits(bits, count=size)).bool()
+
+
+def _is_change(change: Any) -> bool:
+    def is_bytes(value: Any, ndim: int) -> bool:
+        return isinstance(value, Tensor) and (value.dtype, value.ndim, value.layout) == (
+            torch.uint8,
+            ndim,
+            torch.strided,
+        )
+
+    if not isinstance(change, dict) or not isinstance(sums := change.get("checksums"), list):
+        return False
+    return is_bytes(change.get("where"), 1) and is_bytes(change.get("xor"), 2) and list(map(type, sums)) == [int, int]
+
+
+def _damage(stored: dict[str, Any]) -> str | None:
+    "The part of a patch file that is missing or malformed. The first files had no list of their `contents`."
+    layout, changes = stored.get("layout"), stored.get("changes")
+    if not isinstance(layout, dict) or not isinstance(changes, dict) or not changes:
+        return "its list of changes"
+    contents = stored.get("contents", list(changes))
+    for key in [*changes, *(contents if isinstance(contents, list) else [None])]:
+        if not isinstance(key, str) or key not in layout or not _is_change(changes.get(key)):
+            return repr(key)
+    return None
 
 
 def _is_pattern(key: str) -> bool:
     return key.rpartition(".")[2] in PATTERN_KEYS
 
-# %% ../../nbs/api/sparse/patches.ipynb #ada8434d
+# %% ../../nbs/api/sparse/patches.ipynb #380bb2b4
 class WeightPatch:
     "The entries in which `tuned` differs from `base`."
 
@@ -115,8 +146,12 @@ class WeightPatch:
             self.remove(model)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        "Write the patch to a file."
-        torch.save({"kind": _KIND, "format": _FORMAT, "layout": self._layout, "changes": self._changes}, path)
+        "Write the patch to a file. If that fails, an older file at `path` is left as it was."
+        stored = {"layout": self._layout, "changes": self._changes, "contents": list(self._changes)}
+        buffer = io.BytesIO()  # torch reports a full disk as a RuntimeError about positions
+        torch.save({"kind": _KIND, "format": _FORMAT, **stored}, buffer)
+        with replacing(path) as file:
+            file.write(buffer.getbuffer())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -128,15 +163,19 @@ class WeightPatch:
                 raise ValueError(f"{path} is not a WeightPatch file, or it is damaged.") from error
         if not isinstance(stored, dict) or stored.get("kind") != _KIND:
             raise ValueError(f"{path} is a torch file, but not a WeightPatch.")
-        if stored["format"] != _FORMAT:
-            raise ValueError(f"{path} is in format {stored['format']}, and this fastsparana reads format {_FORMAT}.")
+        if not isinstance(version := stored.get("format"), int):
+            raise ValueError(f"{path} is damaged at its format's version.")
+        if version != _FORMAT:
+            raise ValueError(f"{path} is in format {version}, and this fastsparana reads format {_FORMAT}.")
+        if part := _damage(stored):
+            raise ValueError(f"{path} is damaged at {part}.")
         patch = cls.__new__(cls)
         patch._layout, patch._changes = stored["layout"], stored["changes"]
         return patch
 
     def _toggle(self, target: Target, applied: bool) -> Target:
         model = unwrapped(model_of(target))
-        state = model.state_dict()
+        state, tensors = model.state_dict(), model.state_dict(keep_vars=True)
         _check_layout(_layout(_tensors(state)), self._layout, "This patch is for another architecture")
         for key, change in self._changes.items():
             data = _bytes(state[key])
@@ -151,9 +190,14 @@ class WeightPatch:
                     raise ValueError(f"The patch is {'not' if applied else 'already'} applied to this model.")
                 expected = "tuned" if applied else "base"
                 raise ValueError(f"This patch is for another model: '{key}' differs from its {expected} model's.")
+            if change["xor"].shape != data[changed].shape:
+                raise ValueError(f"The patch is damaged at '{key}'.")
             data[changed] ^= change["xor"]
             if _checksum(data[checked]) != change["checksums"][not applied]:
                 raise ValueError(f"The patch is damaged at '{key}'.")
             state[key] = data.view(-1).view(state[key].dtype).view(state[key].shape)
-        model.load_state_dict(state)
+        with Edit(model) as edit:
+            for key in self._changes:
+                edit.keep(tensors[key])
+            model.load_state_dict(state)
         return target

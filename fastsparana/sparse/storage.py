@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/storage.ipynb #dab85dbb
+# %% ../../nbs/api/sparse/storage.ipynb #969a54a7
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastsparana.sparse.pattern import check_pattern
 
@@ -43,12 +43,3 @@ def check_checkpoint(stored: Mapping[str, Any], dense_shape: tuple[int, ...], me
     bias_shape = (*members, dense_shape[0])
     if "bias" in stored and getattr(stored["bias"], "shape", None) != bias_shape:
         raise ValueError(f"its bias is not a tensor of shape {bias_shape}.")
-
-# %% ../../nbs/api/sparse/storage.ipynb #9a2b7258
-def resize_parameter(parameter: nn.Parameter, shape: torch.Size) -> None:
-    "Give `parameter` new, zeroed storage of `shape`, and no gradient."
-    storage = parameter.new_zeros(shape)
-    parameter.grad = None
-    # A live graph keeps a gradient accumulator that expects the old shape. Only a change of dtype discards it.
-    parameter.data = storage.new_empty(0, dtype=torch.float16 if storage.dtype == torch.float32 else torch.float32)
-    parameter.data = storage

@@ -5,173 +5,141 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/surgery.ipynb #92c7f88a
-import gc
-import sys
-from collections.abc import Iterable, Sequence
-from itertools import compress
-from types import SimpleNamespace
+# %% ../../nbs/api/sparse/surgery.ipynb #437997c0
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsparana.core.optimizer_state import map_state, optimized_parameters, parameter_state, replace_parameter
+from fastsparana.core import torch_internals
+from fastsparana.core.edits import Edit, rebind
+from fastsparana.core.optimizer_state import map_state
 from fastsparana.sparse.layer_weights import LayerWeights, Transform, mover
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from fastsparana.sparse.masks import remove_mask, set_mask
-from fastsparana.sparse.pattern import pattern_from_positions
-from fastsparana.sparse.storage import PATTERN_KEYS, resize_parameter
+from fastsparana.sparse.optimizers import follow
+from fastsparana.sparse.pattern import flat_positions, pattern_from_positions
 
-# %% ../../nbs/api/sparse/surgery.ipynb #8fa7593f
-def _subclasses(kind: type) -> set[type]:
-    return {kind}.union(*map(_subclasses, type.__subclasses__(kind)))
-
-
-def _live_objects() -> list[Any]:
-    # gc.freeze() hides objects. Some Pythons freeze a few hundred of their own, and importing torch alone makes far more.
-    if gc.get_freeze_count() < 10_000:
-        return gc.get_objects()
-    try:
-        gc.unfreeze()
-        return gc.get_objects()
-    finally:
-        gc.freeze()
+# %% ../../nbs/api/sparse/surgery.ipynb #e9398beb
+def transform_parameter(edit: Edit, parameter: Tensor, transform: Transform) -> None:
+    "Replace the values, the gradient and the optimizer's state of `parameter` by `transform` of them."
+    shape, grad = parameter.shape, parameter.grad if parameter.requires_grad else None
+    follow(edit, parameter, lambda opt, each: map_state(opt, each, shape, transform))
+    rebind(parameter, transform(parameter.detach()))
+    parameter.grad = None if grad is None else transform(grad.to_dense()).detach()  # fastai refuses a view
 
 
-def optimizers_of(model: nn.Module) -> list[Any]:
-    "Every live fastai or torch optimizer that holds a parameter of `model`, outside any wrapper of it."
-    kinds = _subclasses(torch.optim.Optimizer)
-    if "fastai.optimizer" in sys.modules:
-        kinds |= _subclasses(sys.modules["fastai.optimizer"]._BaseOptimizer)
-    objects = _live_objects()
-    live = list(compress(objects, map(kinds.__contains__, map(type, objects))))
-    wrapped = {id(vars(each).get("opt")) for each in live}
-    outermost = [_with_param_lists(each) for each in live if id(each) not in wrapped]
-    parameters = set(model.parameters())
-    return [opt for opt in outermost if hasattr(opt, "param_lists") and parameters & set(optimized_parameters(opt))]
+def mask_weights(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
+    "Give a layer `mask`, which is shaped as its parameter, for good."
+    set_mask(layer.holder, layer.key, mask)
+    zero_outside(edit, layer, mask)
 
 
-def _with_param_lists(opt: Any) -> Any:
-    if not isinstance(opt, torch.optim.Optimizer):
-        return opt
-    return SimpleNamespace(opt=opt, param_lists=[group["params"] for group in vars(opt).get("param_groups", ())])
+def zero_outside(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
+    "Zero a layer's weights, gradient and optimizer state where `mask` is false. The other weights keep their values."
+    parameter, pruned = layer.parameter, ~mask
+    old = edit.keep(parameter)
+    parameter.detach().masked_fill_(pruned, 0)
+    if parameter.grad is not None:
+        parameter.grad = parameter.grad * mask if parameter.grad.is_sparse else parameter.grad.masked_fill(pruned, 0)
+    for opt in edit.optimizers:
+        map_state(opt, parameter, parameter.shape, lambda tensor: tensor.masked_fill(pruned.to(tensor.device), 0))
+    if layer.gain_name is not None:
+        # Weight normalisation would stretch the weights that are left to the old length.
+        gain, shrinkage = getattr(layer.holder, layer.gain_name), layer.lengths(parameter.detach()) / layer.lengths(old)
+        edit.write(gain, gain * shrinkage.nan_to_num(1).view_as(gain))
+    if isinstance(copy := vars(layer.module).get(layer.attribute), Tensor) and copy.shape == mask.shape:
+        # A hook renews this copy only at the next forward pass.
+        setattr(layer.module, layer.attribute, copy.detach().masked_fill(pruned.to(copy.device), 0))
 
-
-def forget_moments(opt: Any) -> None:
-    "Restart the update rule, but keep fastai's flags and what callbacks have saved."
-    for parameter in optimized_parameters(opt):
-        state = parameter_state(opt, parameter)
-        for key in [key for key, value in state.items() if not isinstance(value, bool | dict)]:
-            del state[key]
-    if "slow_weights" in vars(opt):
-        opt._init_state()
-
-
-def swap_parameter(old: Tensor, transform: Transform, optimizers: Iterable[Any]) -> nn.Parameter:
-    "A parameter that is `transform` of `old`, and has taken its place in the `optimizers`."
-    new = nn.Parameter(transform(old.detach()), old.requires_grad)
-    new.grad = transform(old.grad) if old.grad is not None and old.requires_grad else None
-    for opt in optimizers:
-        replace_parameter(opt, old, new, transform)
-    return new
-
-# %% ../../nbs/api/sparse/surgery.ipynb #c0f044ff
-def _padded(positions: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    "Equally many sorted positions for each member, and which of them are real."
+# %% ../../nbs/api/sparse/surgery.ipynb #2d39c002
+def _padded(layer: LayerWeights, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:
+    "Equally many sorted positions for each member and, if some are padding, which are real."
     width = max(map(len, positions))
+    if all(len(own) == width for own in positions):
+        return torch.stack(list(positions)).view(*layer.members, width), None
     rows, real = [], []
     for own in positions:
-        row, is_real = own, torch.ones_like(own, dtype=torch.bool)
-        if len(own) < width:
-            candidates = torch.arange(width, device=own.device)
-            row, order = torch.cat([own, candidates[~torch.isin(candidates, own)][: width - len(own)]]).sort()
-            is_real = order < len(own)
+        candidates = torch.arange(width, device=own.device)
+        row, order = torch.cat([own, candidates[~torch.isin(candidates, own)][: width - len(own)]]).sort()
         rows.append(row)
-        real.append(is_real)
+        real.append(order < len(own))
     return torch.stack(rows), torch.stack(real)
 
 
-def _gatherer(layer: LayerWeights, positions: Tensor, real: Tensor) -> Transform:
-    "What brings a tensor of the layer's present entries to `positions`, with zeros where it has none."
-    return mover(layer.positions() if layer.is_sparse else None, positions, (*layer.members, positions.shape[1]), real)
-
-
-def _set_indices(layer: LayerWeights, positions: Tensor, real: Tensor) -> None:
-    patterns = [pattern_from_positions(each, layer.matrix_shape) for each in positions]
-    for name, indices in zip(PATTERN_KEYS[:2], zip(*patterns, strict=True), strict=True):
-        setattr(layer.module, name, torch.stack(indices) if layer.members else indices[0])
-    if real.all():
-        remove_mask(layer.module)
+def _set_padding(edit: Edit, layer: LayerWeights, real: Tensor | None) -> None:
+    if real is None:
+        remove_mask(layer.module, "values")
     else:
-        set_mask(layer.module, real)
+        mask_weights(edit, layer, real)
 
 
-def set_pattern(layer: LayerWeights, positions: Sequence[Tensor], optimizers: Iterable[Any]) -> None:
+def set_pattern(edit: Edit, layer: LayerWeights, positions: Sequence[Tensor]) -> None:
     "Move a sparse layer to each member's sorted `positions`. Survivors keep their state, and new weights start at zero."
-    table, real = _padded(positions)
-    gather, parameter = _gatherer(layer, table, real), layer.parameter
-    values, grad = gather(parameter.detach()), None if parameter.grad is None else gather(parameter.grad)
-    for opt in optimizers:
-        map_state(opt, parameter, gather)
-    if values.shape != parameter.shape:
-        resize_parameter(parameter, values.shape)
-    parameter.detach().copy_(values)
-    parameter.grad = grad
-    _set_indices(layer, table, real)
+    table, real = _padded(layer, positions)
+    transform_parameter(edit, layer.parameter, mover(layer.positions(), layer.entries(table), table.shape))
+    layer.module.crow_indices, layer.module.col_indices = pattern_from_positions(table, layer.matrix_shape)
+    _set_padding(edit, layer, real)
 
 
-def keep_only(layer: LayerWeights, kept: Tensor, optimizers: Iterable[Any]) -> None:
+def keep_only(edit: Edit, layer: LayerWeights, kept: Tensor) -> None:
     "Prune all but the `kept` entries: out of a sparse layer, or by a dense layer's mask."
     if layer.is_sparse:
-        set_pattern(layer, layer.positions_of(kept), optimizers)
-        return
-    mask = kept.reshape(layer.parameter.shape).clone()
-    set_mask(layer.module, mask)
-    for opt in optimizers:
-        map_state(opt, layer.parameter, lambda tensor: tensor.masked_fill(~mask.to(tensor.device), 0))
+        set_pattern(edit, layer, layer.positions_of(kept))
+    else:
+        mask_weights(edit, layer, layer.shaped(kept).clone(memory_format=torch.contiguous_format))
 
-# %% ../../nbs/api/sparse/surgery.ipynb #0c88dbd3
+# %% ../../nbs/api/sparse/surgery.ipynb #35826b36
 _MODULE_STATE = set(vars(nn.Module()))
 
 
-def _become(module: nn.Module, shell: nn.Module, old_shell: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    "Give `module` the class and settings of `shell`, and `parameter` in place of its weights."
-    remove_mask(module)
+def _become(module: nn.Module, shell: nn.Module, old_shell: nn.Module, old_name: str, name: str) -> None:
+    "Give `module` the class and settings of `shell`, and its parameter `old_name` the new `name`."
+    remove_mask(module, old_name)
     for key in vars(old_shell).keys() - _MODULE_STATE:
         vars(module).pop(key, None)
-    for key in old_shell._buffers:
-        module._buffers.pop(key, None)
+    for key, _ in old_shell.named_buffers():
+        delattr(module, key)
     vars(module).update({key: value for key, value in vars(shell).items() if key not in _MODULE_STATE})
-    others = {key: value for key, value in module._parameters.items() if key not in ("weight", "values")}
-    module._parameters = {name: parameter, **others}
+    parameters = torch_internals.parameter_table(module).items()
+    vars(module)[torch_internals.PARAMETERS] = {name if key == old_name else key: each for key, each in parameters}
     module.__class__ = type(shell)
 
 
-def make_sparse(layer: LayerWeights, positions: Sequence[Tensor], optimizers: Iterable[Any]) -> None:
+# These two may wait long for an optimizer, so they hold the compact pattern and not the positions.
+def _gather(crow: Tensor, col: Tensor, n_columns: int, dense: Tensor) -> Tensor:
+    positions = flat_positions(crow, col, n_columns).to(dense.device)
+    return dense.flatten(col.ndim - 1).gather(-1, positions)
+
+
+def _scatter(crow: Tensor, col: Tensor, n_columns: int, shape: tuple[int, ...], values: Tensor) -> Tensor:
+    dense = values.new_zeros(shape)
+    dense.flatten(col.ndim - 1).scatter_(-1, flat_positions(crow, col, n_columns).to(values.device), values)
+    return dense
+
+
+def make_sparse(edit: Edit, layer: LayerWeights, positions: Sequence[Tensor]) -> None:
     "Turn a dense layer into the sparse one that has each member's weights at its sorted `positions`."
-    module = layer.module
-    shell = (SparseLinear if isinstance(module, nn.Linear) else SparseConv2d)._empty_like(module)
-    table, real = _padded(positions)
-    values = swap_parameter(layer.parameter, _gatherer(layer, table, real), optimizers)
-    _become(module, shell, shell._dense_shell(), "values", values)
-    for name, buffer in shell.named_buffers():
-        module.register_buffer(name, buffer.to(values.device).repeat(*layer.members, 1))
-    _set_indices(layer, table, real)
+    module: Any = layer.module
+    shell = (SparseLinear if isinstance(module, nn.Linear) else SparseConv2d).empty_like(module)
+    table, real = _padded(layer, positions)
+    crow, col = pattern_from_positions(table, shell.matrix_shape)
+    transform_parameter(edit, layer.parameter, partial(_gather, crow, col, shell.matrix_shape[1]))
+    _become(module, shell, shell.dense_shell(), "weight", "values")
+    header = shell.sparse_format.to(col.device).repeat(*layer.members, 1)
+    for name, buffer in {"crow_indices": crow, "col_indices": col, "sparse_format": header}.items():
+        module.register_buffer(name, buffer)
+    _set_padding(edit, layer, real)
 
 
-def make_dense(layer: LayerWeights, optimizers: Iterable[Any], masked: bool) -> None:
+def make_dense(edit: Edit, layer: LayerWeights, masked: bool) -> None:
     "Turn a sparse layer into torch's, with a mask of its pattern if `masked`."
-    module, positions, size = layer.module, layer.positions(), layer.size
-    shape = (*layer.members, *layer.dense_shape)
-
-    def scatter(tensor: Tensor) -> Tensor:
-        dense = tensor.new_zeros(shape)
-        dense.view(len(positions), size).scatter_(1, positions.to(tensor.device), tensor.reshape(positions.shape))
-        return dense
-
-    mask, shell = scatter(layer.kept()), module._dense_shell()
-    weight = swap_parameter(layer.parameter, scatter, optimizers)
-    _become(module, shell, type(module)._empty_like(shell), "weight", weight)
-    if masked:
-        set_mask(module, mask)
+    module, shape = layer.module, (*layer.members, *layer.dense_shape)
+    scatter = partial(_scatter, module.crow_indices, module.col_indices, layer.matrix_shape[1], shape)
+    mask, shell = scatter(layer.shaped(layer.kept())) if masked else None, module.dense_shell()
+    transform_parameter(edit, layer.parameter, scatter)
+    _become(module, shell, type(module).empty_like(shell), "values", "weight")
+    if mask is not None:
+        set_mask(module, "weight", mask)

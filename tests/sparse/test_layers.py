@@ -205,23 +205,63 @@ def test_modules_that_read_the_weight_run_the_sparse_kernels(training, kind, mon
         assert_near(y.as_subclass(torch.Tensor), dense(x))
 
 
-def test_the_weight_is_differentiable_and_read_only(case):
+def test_the_weight_is_differentiable(case):
     layer, _ = case
-    layer.weight.square().sum().backward()
-    assert_near(layer.values.grad, 2 * layer.values)
-    for change in (
-        nn.init.zeros_,
-        nn.init.uniform_,
-        lambda weight: weight.normal_(1),
-        lambda weight: weight.data.mul_(2),
-    ):
-        with pytest.raises(RuntimeError, match="read-only"):
+    (layer.weight.square().sum() + layer.weight.transpose(0, 1).square().sum()).backward()
+    assert_near(layer.values.grad, 4 * layer.values)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "nn.init.zeros_(layer.weight)",
+        "layer.weight.data.mul_(2)",
+        "layer.weight.data *= 2",
+        "layer.weight *= 2",
+        "layer.weight[0].zero_()",
+        "layer.weight[:, 1:3] = 0",
+        "layer.weight.data.flatten(1).T[2].neg_()",
+        "layer.weight.chunk(3)[1].clamp_(min=0)",
+        "torch.mul(layer.weight, 3, out=layer.weight)",
+        "first, second = layer.weight[0], layer.weight[1]; first.zero_(); second.zero_()",
+        "layer.weight.clone().zero_(); layer.weight[[0, 1]].zero_()",
+    ],
+)
+def test_a_change_to_the_weight_is_that_of_a_dense_layer(case, change):
+    sparse, _ = case
+    dense = sparse.to_dense()
+    for layer in (sparse, dense):
+        with torch.no_grad():
+            exec(change, {"layer": layer, "nn": nn, "torch": torch})
+    assert torch.equal(sparse.to_dense().weight, dense.weight)
+
+
+def test_a_change_that_the_pattern_cannot_hold_is_refused(case):
+    layer, _ = case
+    before = layer.values.detach().clone()
+    for change in (nn.init.uniform_, lambda weight: weight.normal_(1), lambda weight: weight.data[0].add_(1)):
+        with pytest.raises(RuntimeError, match="does not store"):
             change(layer.weight)
+    with pytest.raises(RuntimeError, match=r"layer\.values"):
+        layer.weight.requires_grad = False
+    assert torch.equal(layer.values, before)
 
 
-def test_a_stride_in_the_place_of_the_sparsity_warns():
-    with pytest.warns(UserWarning, match="not the stride"):
-        SparseConv2d(3, 4, 3, 1)
+@pytest.mark.parametrize("stride", [1, 2, (1, 1)])
+def test_a_stride_in_the_place_of_the_sparsity_is_refused(stride):
+    with pytest.raises(ValueError, match="looks like a stride"):
+        SparseConv2d(3, 4, 3, stride)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+@pytest.mark.parametrize("at_a_time", [10**6, 30])
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_sparse_input(layout, at_a_time, monkeypatch):
+    monkeypatch.setattr("fastsparana.sparse.layers._DENSE_ENTRIES", at_a_time)
+    layer, x = SparseLinear(12, 9, 0.6), torch.randn(7, 12).relu()
+    outputs = [layer(each) for each in (x, x.to_sparse(layout=layout))]
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), layer.values) for each in outputs))
 
 
 def test_sizes_may_be_numpy_integers():

@@ -5,22 +5,25 @@
 # %% auto #0
 __all__ = ['plot_pattern', 'plot_inputs', 'plot_weights', 'plot_scores', 'sparsity_curve', 'plot_sparsity_curve']
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #ab83197d
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #db67f3b0
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from fastsparana.pruning.prune import survivors
+from fastsparana.core.edits import Edit
+from fastsparana.core.learner.passes import side_scores, to_data_device
+from fastsparana.pruning.prune import renormalise
+from fastsparana.pruning.ranking import Ranking, survivors
 from fastsparana.pruning.scores import Score, score_entries
-from fastsparana.sparse.budgets import Ranking, check_count, check_sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of
+from fastsparana.sparse.budgets import check_count, check_sparsity, layer_sparsities
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, find_layers, model_of
+from fastsparana.sparse.surgery import zero_outside
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #b3c232f3
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #c0037bbb
 def _axes(given: Any, count: int, size: tuple[float, float]) -> list[Any]:
     "`count` axes: those `given`, or a new grid of them, each of `size`."
     import matplotlib.pyplot as plt
@@ -36,6 +39,11 @@ def _axes(given: Any, count: int, size: tuple[float, float]) -> list[Any]:
     return [figure.add_subplot(n_rows, n_columns, i + 1) for i in range(count)]
 
 
+def as_text(name: str) -> str:
+    "`name`, safe from matplotlib, which reads what is between two dollar signs as mathematics."
+    return name.replace("$", r"\$")
+
+
 def _first_layer(model: Any, layer: str | nn.Module | None, member: int) -> LayerWeights:
     found = find_layers(model_of(model), layer, "plot")[0]
     if not 0 <= member < found.n_members:
@@ -44,7 +52,7 @@ def _first_layer(model: Any, layer: str | nn.Module | None, member: int) -> Laye
 
 
 def _title(layer: LayerWeights) -> str:
-    return f"layer {layer.name}" if layer.name else type(layer.module).__name__
+    return as_text(f"layer {layer.name}" if layer.name else type(layer.module).__name__)
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #8c9b9939
 def plot_pattern(
@@ -67,7 +75,7 @@ def plot_pattern(
     ax.set(xlabel="input", ylabel="output", title=f"{_title(found)}: {1 - len(positions) / found.size:.1%} sparse")
     return ax
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #60393786
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #4fc9f549
 def plot_inputs(
     model: Any,  # A model or a Learner
     shape: Sequence[int] | None = None,  # (height, width) or (channels, height, width); by default a square
@@ -80,10 +88,11 @@ def plot_inputs(
     found = _first_layer(model, layer, member)
     n_columns, present = found.matrix_shape[1], found.present()
     if shape is None:
-        shape = found.dense_shape[1:] if len(found.dense_shape) > 2 else (math.isqrt(n_columns),) * 2
+        window = found.dense_shape[2:]
+        shape = (n_columns // math.prod(window), *window) if window else (math.isqrt(n_columns),) * 2
     if math.prod(shape) != n_columns or len(shape) < 2:
         raise ValueError(f"The layer's {n_columns} inputs are not an image of shape {tuple(shape)}. Pass shape=.")
-    sizes = found.entries()[member][present[member]].abs().float().cpu() if weighted else None
+    sizes = found.entries(found.effective().detach())[member][present[member]].abs().float().cpu() if weighted else None
     totals = (found.positions_of(present)[member].cpu() % n_columns).bincount(sizes, minlength=n_columns)
     (ax,) = _axes(ax, 1, (4, 3.2))
     image = ax.imshow(totals.view(-1, *shape[-2:]).sum(0).numpy(), vmin=0)
@@ -91,12 +100,12 @@ def plot_inputs(
     ax.set(title=f"Inputs of {_title(found)}", xticks=[], yticks=[])
     return ax
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #47800897
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #b0890b34
 def _histograms(values: Mapping[LayerWeights, Tensor], label: str, bins: int, axes: Any) -> list[Any]:
     axes = _axes(axes, len(values), (3, 2.4))
     for ax, (layer, entries) in zip(axes, values.items(), strict=True):
         ax.hist(entries[layer.present()].float().cpu().numpy(), bins=bins)
-        ax.set(title=_title(layer), xlabel=label)
+        ax.set(title=_title(layer), xlabel=as_text(label))
     axes[0].set_ylabel("weights")
     return axes
 
@@ -104,7 +113,7 @@ def _histograms(values: Mapping[LayerWeights, Tensor], label: str, bins: int, ax
 def _label(score: Score) -> str:
     return score if isinstance(score, str) else getattr(score, "__name__", "score")
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #be35e4e8
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #b7415149
 def plot_weights(
     model: Any,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
@@ -113,7 +122,7 @@ def plot_weights(
 ) -> list[Any]:
     "A histogram of the weights that each layer has left."
     found = find_layers(model_of(model), layers, "plot")
-    return _histograms({layer: layer.entries() for layer in found}, "weight", bins, axes)
+    return _histograms({layer: layer.entries(layer.effective().detach()) for layer in found}, "weight", bins, axes)
 
 
 def plot_scores(
@@ -128,27 +137,15 @@ def plot_scores(
     scores = score_entries(model, find_layers(model_of(model), layers, "plot"), score, dl)
     return _histograms(scores, _label(score), bins, axes)
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #64478b7b
-@contextmanager
-def _zeroed(kept: Mapping[LayerWeights, Tensor]) -> Iterator[None]:
-    originals = {layer: layer.parameter.detach().clone() for layer in kept}
-    try:
-        for layer, mask in kept.items():
-            layer.parameter.detach().masked_fill_(~mask.view_as(layer.parameter), 0)
-        yield
-    finally:
-        for layer, original in originals.items():
-            layer.parameter.detach().copy_(original)
-
-
-def _metric_column(learn: Any, metric: str | None) -> tuple[str, int]:
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #58ed4543
+def _metric_name(learn: Any, metric: str | None) -> str:
     names = ["valid_loss", *(each.name for each in learn.metrics)]
     name = names[min(1, len(names) - 1)] if metric is None else metric
     if name not in names:
         raise ValueError(f"The Learner has no metric {name!r}. It has {names}.")
-    return name, names.index(name) - len(names)
+    return name
 
-# %% ../../../nbs/api/pruning/analysis/plots.ipynb #1c6d9e28
+# %% ../../../nbs/api/pruning/analysis/plots.ipynb #46c0685a
 def sparsity_curve(
     learn: Any,  # A trained Learner
     scores: Score | Sequence[Score] = ("magnitude", "abs_contribution", "random"),  # The scores to compare
@@ -161,15 +158,21 @@ def sparsity_curve(
 ) -> pd.DataFrame:
     "The validation metric after one-shot pruning, with a row for each sparsity and a column for each score."
     check_sparsity(sparsities)
-    (name, column), ranking = _metric_column(learn, metric), Ranking(scope, distribution)
-    found, results = find_layers(learn.model, layers, "prune"), []
+    name, ranking = _metric_name(learn, metric), Ranking(scope, distribution)
+    found, results = budgeted_layers(learn.model, layers, None, "sparsity_curve"), []
+    to_data_device(learn)
     scores = list(scores) if isinstance(scores, list | tuple) else [scores]  # type: ignore[list-item]
     for score in scores:
         entries, values = score_entries(learn, found, score, n_batches=n_batches), []
         for sparsity in sparsities:
             targets = layer_sparsities(found, sparsity, distribution)
-            with _zeroed(survivors(entries, targets, ranking, ranking.is_global(sparsity))[0]):
-                values.append(float(learn.validate()[column]))
+            kept, _ = survivors(learn.model, entries, targets, ranking, ranking.is_global(sparsity))
+            with Edit(learn.model) as edit:
+                for layer, own in kept.items():
+                    zero_outside(edit, layer, layer.shaped(own))
+                    renormalise(edit, layer)
+                values.append(float(side_scores(learn)[name]))
+                edit.undo()
         results.append(values)
     index, columns = pd.Index(sparsities, name="sparsity"), pd.Index(map(_label, scores), name=name)
     return pd.DataFrame(zip(*results, strict=True), index=index, columns=columns)
@@ -183,9 +186,9 @@ def plot_sparsity_curve(
     curve = curve if isinstance(curve, pd.DataFrame) else sparsity_curve(curve)
     (ax,) = _axes(ax, 1, (6, 3.4))
     for name, values in curve.items():
-        ax.semilogx(1 / (1 - curve.index), values, marker="o", label=name)
+        ax.semilogx(1 / (1 - curve.index), values, marker="o", label=as_text(str(name)))
     ax.set_xticks(1 / (1 - curve.index), [f"{100 * each:g}%" for each in curve.index])
     ax.set_xticks([], minor=True)
-    ax.set(xlabel="sparsity", ylabel=curve.columns.name)
+    ax.set(xlabel="sparsity", ylabel=as_text(curve.columns.name or ""))
     ax.legend()
     return ax

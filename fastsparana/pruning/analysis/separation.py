@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_separation', 'SeparationCallback']
 
-# %% ../../../nbs/api/pruning/analysis/separation.ipynb #0ace81f9
+# %% ../../../nbs/api/pruning/analysis/separation.ipynb #dc40ae6f
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -15,15 +15,17 @@ from typing import Any
 import pandas as pd
 import torch
 import torch.nn.functional as F
+from fastcore.basics import noop
 from torch import Tensor, nn
 
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
-from fastsparana.core.members import module_tree, one_by_one, running_member, unwrapped
-from fastsparana.pruning.watching import batches, evaluating
+from fastsparana.core.members import module_tree, one_by_one, running_member
+from fastsparana.pruning.analysis.plots import as_text
+from fastsparana.pruning.data import reading
 from fastsparana.sparse.budgets import check_count
 from fastsparana.sparse.layer_weights import Layers, find_layers, model_of, modules_named
 
-# %% ../../../nbs/api/pruning/analysis/separation.ipynb #a7cfe915
+# %% ../../../nbs/api/pruning/analysis/separation.ipynb #c7094a9a
 class _PairSums:
     "What the distances between all pairs of one layer's outputs need."
 
@@ -57,7 +59,7 @@ def _labels(targets: tuple[Any, ...]) -> Tensor:
 
 def _named_modules(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
     if layers is None:
-        return {layer.name: layer.module for layer in find_layers(model, None, "measure")}
+        return {layer.path: layer.module for layer in find_layers(model, None, "measure")}
     names = {module: name for name, module in module_tree(model).named_modules()}
     return {names[module]: module for module in modules_named(model, layers)}
 
@@ -65,11 +67,11 @@ def _named_modules(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
 def _has_a_row_each(outputs: list[Any], n_items: int) -> bool:
     return len(outputs) == 1 and isinstance(outputs[0], Tensor) and outputs[0].shape[:1] == (n_items,)
 
-# %% ../../../nbs/api/pruning/analysis/separation.ipynb #794d6db4
+# %% ../../../nbs/api/pruning/analysis/separation.ipynb #ebf52e8f
 def class_separation(
     model: Any,  # A model or a Learner
     dl: Iterable[Any] | None = None,  # Batches of `(inputs..., labels)`; by default a Learner's validation set
-    layers: Layers = None,  # Any modules, or their names; by default the linear and convolutional layers
+    layers: Layers = None,  # Any modules, or their names; by default those that `prune` would thin
     n_batches: int | None = None,  # Read only this many batches
 ) -> pd.DataFrame:
     "The mean cosine distance `within` and `between` classes, and their difference, for each layer's output."
@@ -81,21 +83,19 @@ def class_separation(
     unfit: set[str] = set()
 
     def keep(name: str, layer: nn.Module, args: Any, output: Any) -> None:
+        output = output[0] if isinstance(output, tuple) and output else output  # of attention, or a recurrent layer
         # Copied, since an activation may overwrite it.
         outputs[name, running_member(module)].append(output.clone() if isinstance(output, Tensor) else output)
 
-    dl = model.dls.valid if dl is None and "dls" in vars(model) else dl
     with (
-        torch.no_grad(),
-        evaluating(module),
+        reading(model, dl, n_batches, "Class separation", loss_func=noop) as steps,
         one_by_one(module, "its outputs are being recorded"),
         ExitStack() as stack,
     ):
         for name, layer in modules.items():
             stack.enter_context(layer.register_forward_hook(partial(keep, name)))
-        for inputs, targets in batches(model, dl, n_batches, "Class separation"):
-            labels = _labels(targets)
-            unwrapped(module)(*inputs)
+        for step in steps:
+            labels = _labels(step.yb)
             for (name, member), calls in outputs.items():
                 if (
                     _has_a_row_each(calls, len(labels))
@@ -112,13 +112,13 @@ def class_separation(
     table = pd.DataFrame(records, columns=["layer", "within", "between"]).groupby("layer", sort=False).mean()
     return table.assign(separation=table.between - table.within)
 
-# %% ../../../nbs/api/pruning/analysis/separation.ipynb #fb0a9d35
+# %% ../../../nbs/api/pruning/analysis/separation.ipynb #e89ef20e
 class SeparationCallback(ScopedCallback):
     "Record `class_separation` on the validation set before training and after each epoch."
 
     def __init__(
         self,
-        layers: Layers = None,  # Any modules, or their names; by default the linear and convolutional layers
+        layers: Layers = None,  # Any modules, or their names; by default those that `prune` would thin
         n_batches: int | None = None,  # Read only this many batches each time
     ) -> None:
         if n_batches is not None:
@@ -135,10 +135,7 @@ class SeparationCallback(ScopedCallback):
 
     def _record(self) -> None:
         if not in_lr_find(self.learn):
-            # Reading a loader draws random numbers, which must not change the run.
-            with torch.random.fork_rng(devices=[]):
-                dl = self.learn.dls.valid
-                self.tables.append(class_separation(self.learn, dl, self.chosen_layers, self.n_batches))
+            self.tables.append(class_separation(self.learn, None, self.chosen_layers, self.n_batches))
 
     @property
     def history(self) -> pd.DataFrame:
@@ -159,7 +156,7 @@ class SeparationCallback(ScopedCallback):
             axes = plt.subplots(1, 2, figsize=(9, 3), layout="constrained")[1]
         for name, rows in history.groupby("layer", sort=False):
             epochs = rows.index.get_level_values("epoch")
-            (line,) = axes[1].plot(epochs, rows.separation, label=f"layer {name}")
+            (line,) = axes[1].plot(epochs, rows.separation, label=as_text(f"layer {name}"))
             axes[0].plot(epochs, rows.between, color=line.get_color())
             axes[0].plot(epochs, rows.within, color=line.get_color(), linestyle="--")
         axes[0].set(xlabel="epoch", ylabel="cosine distance", title="Between (solid) and within (dashed) classes")

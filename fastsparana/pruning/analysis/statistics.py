@@ -5,72 +5,72 @@
 # %% auto #0
 __all__ = ['model_sparsity', 'layer_table', 'SparsityMetric']
 
-# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #8bac5726
-from collections import Counter
+# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #4416061f
 from typing import Any
 
 import pandas as pd
 import torch
 from fastai.learner import Metric
-from torch import Tensor, nn
+from fastcore.basics import noop
+from torch import nn
 
-from fastsparana.core.members import module_tree
-from fastsparana.pruning.neurons import connected, hidden_layers
-from fastsparana.pruning.watching import batches, count_items, evaluating, watching
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of
-from fastsparana.sparse.masks import mask_of
+from fastsparana.core.overrides import evaluating
+from fastsparana.pruning.data import count_items, move_to_data, reading
+from fastsparana.pruning.inputs import InputSums
+from fastsparana.pruning.neurons import connected, narrowable_layers
+from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of, unknown_matrices
 
-# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #45677046
+# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #7f13a755
 def _count(layer: LayerWeights) -> float:
-    return int(layer.present().sum()) / layer.n_members
+    return int(layer.present().count_nonzero()) / layer.n_members
 
 
 def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> dict[LayerWeights, float]:
     "How many times each layer's matrix is applied for one item: once for each token, pixel or node."
     model = model_of(target)
-    if inputs is None and "dls" not in vars(target):
-        return {layer: 1 if len(layer.dense_shape) == 2 else torch.nan for layer in layers}
+    if inputs is None and target is model:
+        return {layer: {"linear": 1, "embedding": 0}.get(layer.kind, torch.nan) for layer in layers}
     if inputs is None:
-        loaders = target.dls.loaders
-        inputs, _ = next(batches(target, next((dl for dl in reversed(loaders) if len(dl)), []), 1, "Counting FLOPs"))
-    inputs = inputs if isinstance(inputs, tuple) else (inputs,)
-    products: Counter[LayerWeights] = Counter()
+        move_to_data(target)
+        sums, dl = InputSums(model, layers), next((dl for dl in reversed(target.dls.loaders) if len(dl)), [])
+        with reading(target, dl, 1, "Counting FLOPs", loss_func=noop) as steps, sums.recording():
+            (n_items,) = (count_items(step.xb) for step in steps)
+    else:
+        sums, n_items = InputSums(model, layers), count_items(inputs)
+        with evaluating(model), sums.recording():
+            model(*(inputs if isinstance(inputs, tuple) else (inputs,)))
+    return {layer: float(sums.of(layer).products.cpu().double().mean().nan_to_num()) / n_items for layer in layers}
 
-    def count(layer: LayerWeights, member: int, x: Tensor, y: Tensor) -> Tensor:
-        products[layer] += y.numel() // max(layer.matrix_shape[0], 1)
-        return y
-
-    with torch.no_grad(), evaluating(model), watching(model, layers, count):
-        model(*inputs)
-    return {layer: products[layer] / layer.n_members / count_items(inputs) for layer in layers}
-
-# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #be7a72ce
+# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #1b9f86e5
 def model_sparsity(
     model: Any,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> float:
-    "The fraction of the weights of the linear and convolutional layers that are pruned, zero or not stored."
-    found = find_layers(model_of(model), layers, "measure")
-    return 1 - sum(map(_count, found)) / max(sum(layer.size for layer in found), 1)
+    "The fraction of all weights that are pruned, zero or not stored. Embeddings count, and unknown matrices as dense."
+    found = find_layers(model_of(model), layers, "measure", everything=True)
+    unknown = sum(each.numel() for each in unknown_matrices(model_of(model), layers).values()) / found[0].n_members
+    return 1 - (sum(map(_count, found)) + unknown) / max(sum(layer.size for layer in found) + unknown, 1)
 
-# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #e698958d
+# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #e0f1f699
 def layer_table(
     model: Any,  # A model or a Learner
     inputs: Any = None,  # A batch, or a tuple of the model's inputs, to count FLOPs on; by default a Learner's
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> pd.DataFrame:
-    "A row for each linear and convolutional layer, and one for their total."
+    "A row for each weight, and one for their total."
     module = model_of(model)
-    found = find_layers(module, layers, "measure")
+    found = find_layers(module, layers, "measure", everything=True)
     products = _products_per_item(model, found, inputs)
-    readers = {each.before.module: each.after for each in hidden_layers(module_tree(module), found[0].members)}
+    readers = {each.before.module: each.after for each in narrowable_layers(module)}
     rows: dict[str, dict[str, Any]] = {}
     for layer in found:
         alive = connected(layer, 0)
         if layer.module in readers:
             alive &= connected(readers[layer.module], 1)
-        storage = "sparse" if layer.is_sparse else "dense" if mask_of(layer.module) is None else "masked"
-        tensors = [*layer.module.parameters(recurse=False), *layer.module.buffers(recurse=False)]
+        storage = "sparse" if layer.is_sparse else "dense" if layer.mask is None else "masked"
+        tensors = [layer.parameter, *([] if layer.mask is None else [layer.mask])]
+        if layer.name == layer.path:
+            tensors = [*layer.module.parameters(), *layer.module.buffers()]
         rows[layer.name] = {
             "storage": storage,
             "shape": "×".join(map(str, layer.dense_shape)),
@@ -81,8 +81,12 @@ def layer_table(
             "useful_flops": 2 * _count(layer) * products[layer],
             "dead_neurons": round(int((~alive).sum()) / layer.n_members),
         }
+    for name, matrix in unknown_matrices(module, layers).items():
+        own = matrix[(0,) * len(found[0].members)]
+        rows[name] = {"storage": "unknown", "shape": "×".join(map(str, own.shape)), "weights": own.numel()}
+        rows[name] |= {"sparsity": 0, "bytes": own.nbytes, "dead_neurons": 0}
     counts = ["weights", "bytes", "flops", "useful_flops", "dead_neurons"]
-    total = {column: sum(row[column] for row in rows.values()) for column in counts}
+    total = {column: sum(row[column] for row in rows.values() if column in row) for column in counts}
     rows["total"] = {"storage": "", "shape": "", "sparsity": model_sparsity(module, layers), **total}
     table = pd.DataFrame(list(rows.values()), index=pd.Index(rows, name="layer"))
     return table.round(dict.fromkeys(counts, 0)).astype({"flops": "Int64", "useful_flops": "Int64"})

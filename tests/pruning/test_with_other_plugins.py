@@ -28,7 +28,7 @@ from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.tree.learner import tree_learner
 from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.tree import Tree
-from tests.sparse.training.cases import convnet, data, ensemble, learner, mlp, nonzeros, pattern, weights
+from tests.pruning.cases import convnet, data, ensemble, learner, mlp, nonzeros, pattern, weights
 
 
 def sparse(build):
@@ -199,7 +199,7 @@ def growth_gradients(learn, monkeypatch, lr=0.0):
             if hasattr(module, "nnz"):
                 expected.setdefault(name, module.values.grad.clone())
 
-    def in_place_of_rewiring(layer, fraction, grow, *_):
+    def in_place_of_rewiring(edit, layer, fraction, grow, *_):
         dense = [torch.cat([block for _, block in grow.__self__._blocks(layer, i)]) for i in range(layer.n_members)]
         found.setdefault(layer.name, torch.stack(dense).gather(1, layer.positions()).view_as(layer.parameter))
 
@@ -270,7 +270,7 @@ def test_rewiring_beside_other_plugins(other, kind):
     learn = sparsify(OTHERS[other](), 0.5, "uniform")
     before = flat(learn)
     learn.fit(2, cbs=kind(every=2))
-    assert model_sparsity(learn) == 0.5
+    assert model_sparsity(learn, [each for each in module_tree(learn.model).modules() if hasattr(each, "nnz")]) == 0.5
     assert flat(learn)[before == 0].any()
 
 

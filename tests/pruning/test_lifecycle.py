@@ -18,8 +18,8 @@ from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify
 from fastsparana.sparse.patches import WeightPatch
-from tests.sparse.training import resumable
-from tests.sparse.training.cases import assert_same_state, data, learner, mlp, nonzeros, state
+from tests.pruning import resumable
+from tests.pruning.cases import assert_same_state, data, learner, mlp, nonzeros, state
 
 STORED = Path(__file__).parent / "stored"
 CALLBACKS = {
@@ -104,7 +104,7 @@ def test_a_run_resumed_in_a_new_process_matches_the_uninterrupted_one():
         learn, callbacks = build()
         learn.fit_one_cycle(4, 2e-2, cbs=[*callbacks, SaveHalfway(name)])
         expected[name] = state(learn.model)
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[3])}
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     subprocess.run([sys.executable, "-m", resumable.__name__], env=environment, check=True)
     assert_close(torch.load("finished.pt"), expected, rtol=0, atol=0)
 

@@ -11,7 +11,7 @@ from fastsparana.pruning.prune import prune
 from fastsparana.pruning.rewiring import RigLCallback
 from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify, to_sparse
-from tests.sparse.training.cases import OPTIMIZERS, assert_same_state, convnet, data, learner, mlp, state, weights
+from tests.pruning.cases import OPTIMIZERS, assert_same_state, convnet, data, learner, mlp, state, weights
 
 
 def flat(model):

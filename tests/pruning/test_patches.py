@@ -13,7 +13,7 @@ from fastsparana.pruning.scores import weight_scores
 from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.sparse.patches import WeightPatch
-from tests.sparse.training.cases import assert_same_state, convnet, data, learner, mlp, state, weights
+from tests.pruning.cases import assert_same_state, convnet, data, learner, mlp, state, weights
 
 
 def tuned(base, callback):
@@ -144,3 +144,40 @@ def test_merging_errors():
     ):
         with pytest.raises(ValueError, match=message):
             merge_models(models, **options)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda stored: stored["changes"].pop("4.bias"),
+        lambda stored: stored["changes"].update(other=stored["changes"]["4.bias"]),
+        lambda stored: stored["changes"]["4.bias"].update(xor=torch.zeros(3, 4)),
+        lambda stored: stored["changes"]["4.bias"].update(xor=torch.zeros(1, 4, dtype=torch.uint8)),
+        lambda stored: stored["changes"]["4.bias"].update(where=stored["changes"]["0.bias"]["where"]),
+        lambda stored: stored["changes"]["4.bias"].pop("checksums"),
+        lambda stored: stored.pop("layout"),
+        lambda stored: stored.pop("format"),
+    ],
+)
+def test_a_damaged_patch_is_refused_whole(damage):
+    base = mlp()
+    before = state(base)
+    WeightPatch(base, mlp()).save("task.patch")
+    damage(stored := torch.load("task.patch"))
+    torch.save(stored, "task.patch")
+    with pytest.raises(ValueError, match="damaged"):
+        WeightPatch.load("task.patch").apply(base)
+    assert_same_state(base, before)
+
+
+def test_a_full_disk_keeps_the_old_patch():
+    resource = pytest.importorskip("resource")
+    Path("task.patch").write_text("old")
+    patch, limits = WeightPatch(mlp(), mlp()), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            patch.save("task.patch")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert [each.read_text() for each in Path().iterdir()] == ["old"]

@@ -63,8 +63,8 @@ def learner(model, bs=16, xy=None, loss_func=None, **options):
     return learn
 
 
-def ensemble(modelfn, n=2, **options):
-    model = DataParallelEnsembleModule(n, modelfn, backend="batched")
+def ensemble(modelfn, n=2, backend="batched", **options):
+    model = DataParallelEnsembleModule(n, modelfn, backend=backend)
     cbs = [EnsembleCallback(), *options.pop("cbs", [])]
     return learner(model, loss_func=DPEMLoss(cross_entropy), cbs=cbs, **options)
 

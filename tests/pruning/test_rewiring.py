@@ -17,7 +17,7 @@ from fastsparana.pruning.callback import PruneCallback
 from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.sparse.convert import sparsify, to_dense
 from fastsparana.sparse.layers import SparseLayer, SparseLinear
-from tests.sparse.training.cases import OPTIMIZERS, convnet, data, learner, mlp, pattern, weights
+from tests.pruning.cases import OPTIMIZERS, convnet, data, learner, mlp, pattern, weights
 
 
 def sparse_layers(model):
@@ -181,13 +181,21 @@ def test_pruning_and_rigl_together_thin_a_sparse_model():
 
 
 @pytest.mark.parametrize("kind", [RigLCallback, SETCallback])
+def test_a_short_fit_has_four_rounds_by_default(kind):
+    view = DenseView()
+    learner(sparsify(mlp(), 0.8, "uniform"), bs=4, cbs=[view]).fit(1, cbs=kind(anneal=False))
+    masks = [each[0] for each in view.views[::2]]
+    assert [i for i, (a, b) in enumerate(pairwise(masks)) if not a.equal(b)] == [5, 10, 15, 20]
+
+
+@pytest.mark.parametrize("kind", [RigLCallback, SETCallback])
 def test_errors_and_warnings(kind):
     learn = learner(mlp(0))
     with pytest.raises(ValueError, match=r"Nothing to rewire.*sparsify"):
         learn.fit(1, cbs=kind())
     assert_close(weights(learn.model), weights(mlp(0)), rtol=0, atol=0)
     with pytest.warns(UserWarning, match="never rewired"):
-        sparsify(learn).fit(1, cbs=kind())
+        sparsify(learn).fit(1, cbs=kind(every=100))
     for options in ({"fraction": 30}, {"every": 0}, {"every": "step"}, {"end": 10}):
         with pytest.raises(ValueError, match=next(iter(options))):
             kind(**options)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.schedule import SchedCos, SchedLin, combine_scheds, sched_lin
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation
@@ -18,7 +18,7 @@ from fastsparana.pruning.analysis.statistics import SparsityMetric, model_sparsi
 from fastsparana.pruning.callback import PruneCallback
 from fastsparana.pruning.prune import hold_zeros, prune
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
-from tests.sparse.training.cases import (
+from tests.pruning.cases import (
     OPTIMIZERS,
     assert_same_state,
     convnet,
@@ -74,11 +74,30 @@ def test_sparse_layers_prune_as_dense_ones(scope):
     assert sparse[1].nnz == nonzeros(dense)[0]
 
 
-def test_emptying_a_layer_warns():
+@pytest.mark.parametrize(("small", "count"), [(0, 60), (2, 80), (4, 12)])
+def test_only_a_global_scope_lets_a_layer_of_small_weights_go(small, count):
     model = mlp()
-    model[4].weight.data *= 1e-6
-    with pytest.warns(UserWarning, match="'4' is left empty"):
-        prune(model, 0.5)
+    model[small].weight.data *= 1e-6
+    with pytest.warns(UserWarning, match=f"'{small}' is left empty"):
+        prune(deepcopy(model), 0.6, scope="global")
+    before = model[small].weight.detach().abs()
+    after = prune(model, 0.5)[small].weight
+    assert after[before >= before.flatten().topk(count).values[-1]].all()
+    assert sum(nonzeros(model)) == 304
+    assert model[4].weight.any(1).all()
+
+
+def test_a_small_head_stays_whole():
+    model = nn.Sequential(nn.Linear(100, 400), nn.Linear(400, 20), nn.Linear(20, 2))
+    model[2].weight.data *= 1e-3
+    assert nonzeros(prune(model, 0.9))[2] == 40
+    assert sum(nonzeros(model)) == 4804
+
+
+@pytest.mark.parametrize("options", [{}, {"scope": "layer"}, {"scope": "neuron"}, {"distribution": "erk"}])
+def test_no_layer_is_emptied_by_rounding(options):
+    assert all(nonzeros(prune(mlp(), 0.999, **options)))
+    assert all(nonzeros(sparsify(mlp(), 0.999)))
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
@@ -124,9 +143,20 @@ def test_a_kept_weight_that_is_zero_survives_lr_find():
 
 def test_hold_zeros_masks_a_freshly_loaded_model():
     fresh = mlp()
-    fresh.load_state_dict(prune(mlp(), 0.5).state_dict())
+    fresh.load_state_dict(prune(mlp(), 0.5, scope="layer").state_dict())
+    nn.init.zeros_(fresh[4].weight)
     learner(hold_zeros(fresh)).fit(1)
-    assert sum(nonzeros(fresh)) == 304
+    assert nonzeros(fresh) == [120, 160, 48]
+
+
+def test_the_callback_holds_loaded_zeros_but_not_those_of_an_initialiser():
+    fresh, seen = mlp(), []
+    fresh.load_state_dict(prune(mlp(), 0.5, scope="layer").state_dict())
+    nn.init.eye_(fresh[2].weight)
+    nn.init.zeros_(fresh[4].weight)
+    watch = Callback(after_batch=lambda _: seen.append(nonzeros(fresh)))
+    learner(fresh).fit(1, cbs=[PruneCallback(0.75, start=0.9, end=1), watch])
+    assert seen[4] == [120, 320, 48]
 
 
 def test_a_pruned_model_compiles_in_one_graph():
@@ -223,32 +253,48 @@ def test_fine_tune_leaves_frozen_layers_for_its_second_fit():
     assert model_sparsity(learn) == 0.75
 
 
-def test_a_sparse_model_trains_on_after_an_earlier_size_is_reloaded():
-    learn = learner(sparsify(mlp(), 0.5, "uniform"))
+@pytest.mark.parametrize("name", ["adam", "ranger", "torch_adamw"])
+def test_a_sparse_model_trains_on_after_an_earlier_size_is_reloaded(name):
+    learn = learner(sparsify(mlp(), 0.5, "uniform"), opt_func=OPTIMIZERS[name])
+    learn.save("denser", with_opt=False)
+    reload = Callback(after_fit=lambda callback: callback.learn.load("denser", with_opt=False))
     with pytest.warns(UserWarning, match="loading weights from before"):
-        learn.fit(4, cbs=[PruneCallback(0.9, scope="layer"), SaveModelCallback(min_delta=9)])
+        learn.fit(2, cbs=[PruneCallback(0.9, scope="layer"), reload])
     before = flat(learn.model)
     learn.fit(1)
-    assert (flat(learn.model) != before).sum() > 0.4 * 608
+    assert (flat(learn.model) != before).sum() == 304
 
 
-def test_the_callback_holds_zeros_under_an_optimizer_that_mixes_entries():
+@pytest.mark.parametrize("gradually", [False, True])
+def test_zeros_hold_under_an_optimizer_that_mixes_entries(gradually):
     model = nn.Sequential(nn.Linear(12, 20, bias=False), nn.Linear(20, 3, bias=False))
-    learn = learner(model, opt_func=partial(OptimWrapper, opt=torch.optim.Muon))
-    learn.fit(2, cbs=PruneCallback(0.5, end=0.5))
+    learn = learner(model if gradually else prune(model, 0.5), opt_func=partial(OptimWrapper, opt=torch.optim.Muon))
+    learn.fit(2, cbs=[PruneCallback(0.5, end=0.5)] * gradually)
     assert sum(nonzeros(model)) == 150
 
 
-def test_a_fit_that_ends_denser_than_asked_warns():
+@pytest.mark.parametrize("tracker", [SaveModelCallback, EarlyStoppingCallback])
+def test_trackers_compare_only_the_epochs_at_the_full_sparsity(tracker):
+    learn, states = learner(mlp()), []
+    watch = Callback(after_validate=lambda _: states.append(state(learn.model)))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        learn.fit(6, cbs=[PruneCallback(0.75, end=0.5), tracker(min_delta=9), watch])
+    assert sum(nonzeros(learn.model)) == 152
+    assert_same_state(learn.model, states[2 if tracker is SaveModelCallback else 3])
+
+
+def test_a_fit_that_is_cancelled_short_of_the_sparsity_warns():
+    def cancel(_):
+        raise CancelFitException
+
     with pytest.warns(UserWarning, match="stopped before"):
-        learner(mlp()).fit(4, cbs=[PruneCallback(0.8), EarlyStoppingCallback(min_delta=9)])
-    learn = learner(mlp(), metrics=SparsityMetric())
-    with pytest.warns(UserWarning, match="loading weights from before"):
-        learn.fit(
-            4, cbs=[PruneCallback(0.8), SaveModelCallback("sparsity", comp=lambda new, best: new < best or best < 0)]
-        )
-    with warnings.catch_warnings(action="error"):
-        learner(mlp()).fit(1, cbs=PruneCallback(0.5))
+        learner(mlp()).fit(4, cbs=[PruneCallback(0.8), Callback(after_epoch=cancel)])
+
+
+def test_a_pruned_checkpoint_is_as_small_as_a_dense_one():
+    model = nn.Linear(300, 300)
+    size = len(pickle.dumps(model.state_dict()))
+    assert len(pickle.dumps(prune(model, 0.5).state_dict())) < size + 1000
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from fastsparana.core.memory import peak_memory
 from fastsparana.pruning.scores import weight_scores
 from fastsparana.sparse.convert import sparsify, to_dense
-from tests.sparse.training.cases import assert_same_state, convnet, data, learner, mlp, pattern, state
+from tests.pruning.cases import assert_same_state, convnet, data, learner, mlp, pattern, state
 
 REDUCTIONS = {"mean_contribution": lambda each: each.mean(0).abs(), "abs_contribution": lambda each: each.abs().mean(0)}
 

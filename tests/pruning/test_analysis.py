@@ -25,7 +25,7 @@ from fastsparana.pruning.penalty import L1Callback
 from fastsparana.pruning.prune import prune
 from fastsparana.sparse.convert import sparsify, to_sparse
 from fastsparana.sparse.layers import SparseLinear
-from tests.sparse.training.cases import (
+from tests.pruning.cases import (
     assert_same_state,
     convnet,
     cross_entropy,

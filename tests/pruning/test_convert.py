@@ -1,6 +1,8 @@
 import gc
 import warnings
+import weakref
 from copy import deepcopy
+from functools import partial
 
 import pytest
 import torch
@@ -14,10 +16,12 @@ from fastsparana.pruning.prune import prune
 from fastsparana.sparse.budgets import erk_sparsities
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.sparse.layers import SparseConv2d, SparseLayer, SparseLinear
-from tests.sparse.training.cases import (
+from tests.pruning.cases import (
     OPTIMIZERS,
     assert_same_state,
     convnet,
+    cross_entropy,
+    data,
     learner,
     mlp,
     nonzeros,
@@ -94,16 +98,42 @@ def test_training_goes_on_as_if_nothing_had_been_converted(build, only_the_model
         assert_close(weights(converted.model), weights(masked.model), rtol=1e-7, atol=1e-8)
 
 
-@pytest.mark.parametrize("hide", [gc.unfreeze, gc.freeze])
-def test_a_bare_torch_optimizer_follows(hide):
-    model = prune(mlp(), 0.9, scope="layer")
-    opt = torch.optim.Adam(model.parameters())
-    try:
-        hide()
-        to_sparse(model)
-    finally:
-        gc.unfreeze()
-    assert list(map(id, opt.param_groups[0]["params"])) == list(map(id, model.parameters()))
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
+def test_a_torch_optimizer_follows_edits_of_the_bare_model(kind):
+    results = []
+    for edits in ([], [partial(to_sparse, min_sparsity=0), partial(to_dense, keep_pruned=True), to_sparse]):
+        model, (x, y) = mlp(0).double(), data()
+        opt = kind(model.parameters())
+        for step in range(4):
+            cross_entropy(model(x.double()), y).backward()
+            opt.step()
+            opt.zero_grad()
+            for edit in [partial(prune, sparsity=0.8, scope="layer"), *edits] if step == 1 else ():
+                edit(model)
+        results.append(weights(model))
+    assert_close(*results)
+    assert nonzeros(model) == [48, 64, 10]
+
+
+@pytest.mark.parametrize("name", ["adam", "ranger", "torch_adamw"])
+def test_a_second_learner_of_the_same_model_trains_on(name):
+    first = learner(mlp(), opt_func=OPTIMIZERS[name])
+    second = learner(first.model, opt_func=OPTIMIZERS[name])
+    for convert in (partial(sparsify, sparsity=0.75, distribution="uniform"), partial(to_dense, keep_pruned=True), id):
+        for learn in (first, second):
+            before = weights(learn.model)[0]
+            learn.lr_find(num_it=6, show_plot=False, suggest_funcs=None)
+            learn.fit(1)
+            assert torch.equal(weights(learn.model)[0] != before, before != 0)
+        convert(first.model)
+
+
+def test_a_converted_model_is_freed():
+    model = to_sparse(prune(mlp(), 0.8), 0)
+    references = [weakref.ref(each) for each in to_dense(model, keep_pruned=True).parameters()]
+    del model
+    gc.collect()
+    assert not any(each() is not None for each in references)
 
 
 @pytest.mark.parametrize("convert", [lambda learn: sparsify(learn, 0.9), lambda learn: to_sparse(prune(learn, 0.9), 0)])

@@ -7,7 +7,7 @@ from fastsparana.pruning.callback import PruneCallback
 from fastsparana.pruning.rewiring import RigLCallback, SETCallback
 from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.sparse.convert import sparsify
-from tests.sparse.training.cases import convnet, ensemble, learner, mlp, state
+from tests.pruning.cases import convnet, ensemble, learner, mlp, state
 
 
 def sparse_mlp():
