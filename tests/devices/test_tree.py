@@ -17,9 +17,8 @@ from fastsparana.tree import callback
 from fastsparana.tree.loading.batch import TreeBatch
 from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.metrics import TreeLoss, node_accuracy, root_accuracy
-from fastsparana.tree.network import fused
+from fastsparana.tree.network import fused, levels
 from fastsparana.tree.network.cells import ChildSumCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.network.levels import run_levels
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
 from tests.tree.support import (
@@ -61,7 +60,9 @@ def test_cells_match_recursion(device, kind, max_words):
     assert_matches_recursion(model_of(kind(8, 6)).to(device), random_trees(20, max_words=max_words))
 
 
-def test_a_users_cell_and_trees_of_any_arity_match_recursion(device):
+@pytest.mark.parametrize("in_order", [False, True])
+def test_a_users_cell_and_trees_of_any_arity_match_recursion(device, in_order, monkeypatch):
+    monkeypatch.setattr(levels, "_sums_in_order", lambda states: in_order)
     assert_matches_recursion(model_of(GatedCell(5), 5).to(device), random_trees(8))
     trees = random_trees(8, arities=(1, 2, 5), head_words=True)
     assert_matches_recursion(model_of(ChildSumCell(4, 5)).to(device), trees)
@@ -87,7 +88,8 @@ def test_triton_gives_the_same_bits_each_time_with_more_programs_than_the_card_h
         return states, *torch.autograd.grad(states, [vectors, *cell.parameters()], weights.to(states.dtype))
 
     first = results(fused.run_fused, cell, vectors)
-    for ours, expected in zip(first, results(run_levels, copy.deepcopy(cell).double(), vectors.double()), strict=True):
+    exact = results(levels.run_levels, copy.deepcopy(cell).double(), vectors.double())
+    for ours, expected in zip(first, exact, strict=True):
         close(ours, expected, atol=2e-5 * expected.abs().max().item())
     for _ in range(20):
         results(fused.run_fused, cell, torch.randn_like(vectors, requires_grad=True))  # leaves other values in memory
@@ -212,7 +214,8 @@ def test_a_batch_makes_the_host_wait_a_few_times_whatever_its_depth(device, cell
 @NAMED_CELLS
 def test_a_reproducible_seed_gives_the_same_bits(device, cell, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    dls, models = small_dls(200 if device.type == "cuda" else 4, bs=100, shuffle=False, device=device), []
+    trees = random_trees(200 if device.type == "cuda" else 4, arities=(2, 5) if cell == "child_sum" else (2,))
+    dls, models = TreeDataLoaders.from_trees(trees, trees[:1], bs=100, device=device), []
     for _ in range(2):
         set_seed(0, reproducible=True)
         learn = learner_on(device, cell, dls, dropout=0.1, emb_dropout=0.1)

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['RvNNCell', 'RNTNCell', 'TreeLSTMCell', 'ChildSumCell']
 
-# %% ../../../nbs/api/tree/network/cells.ipynb #254e3766
+# %% ../../../nbs/api/tree/network/cells.ipynb #163aeb74
 import torch
 from torch import Tensor, nn
+
+from fastsparana.tree.network.levels import shared_rows, summed_rows
 
 HiddenAndMemory = tuple[Tensor, Tensor]
 
@@ -83,7 +85,7 @@ class TreeLSTMCell(nn.Module):
         keep_left, keep_right = forget.sigmoid().chunk(2, -1)
         return _lstm_step(gates, keep_left * left[1] + keep_right * right[1])
 
-# %% ../../../nbs/api/tree/network/cells.ipynb #49fbddb5
+# %% ../../../nbs/api/tree/network/cells.ipynb #51727eec
 class ChildSumCell(nn.Module):
     "The child-sum Tree-LSTM, for any number of children and for parents that have words. It ignores their order."
 
@@ -106,7 +108,6 @@ class ChildSumCell(nn.Module):
 
     def forward(self, vectors: Tensor, children: HiddenAndMemory, parents: Tensor) -> HiddenAndMemory:
         hidden, memory = children
-        keep = torch.sigmoid(self.word_forget(vectors).index_select(0, parents) + self.child_forget(hidden))
-        both = torch.cat([hidden, keep * memory], -1)
-        summed, kept = both.new_zeros(len(vectors), both.shape[-1]).index_add(0, parents, both).chunk(2, -1)
+        keep = torch.sigmoid(shared_rows(self.word_forget(vectors), parents) + self.child_forget(hidden))
+        summed, kept = summed_rows(torch.cat([hidden, keep * memory], -1), parents, len(vectors)).chunk(2, -1)
         return _lstm_step(self.word_gates(vectors) + self.child_gates(summed), kept)

@@ -20,10 +20,10 @@ from fastsparana.kernels.triton_support import triton_works
 from fastsparana.tree.loading.batch import LevelLayout
 from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 
-# %% ../../../nbs/api/tree/network/fused.ipynb #3ba5c55a
+# %% ../../../nbs/api/tree/network/fused.ipynb #15dfe592
 def as_arrays(*tensors: Tensor) -> tuple[Any, ...]:
-    "Contiguous arrays, which share the memory of tensors that are contiguous."
-    return tuple(each.detach().contiguous().numpy() for each in tensors)
+    "Contiguous arrays, which share the memory of tensors that are contiguous. Autograd must be off."
+    return tuple([each.contiguous().numpy() for each in tensors])
 
 
 def _weight_gradient(d_gates: Tensor, pairs: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def _padded_bias(bias: Tensor | None, width: int) -> Any:
     padded = np.zeros(width, np.float32)
     if bias is not None:
-        padded[: len(bias)] = bias.numpy(force=True)
+        padded[: len(bias)] = bias.numpy()
     return padded
 
 
@@ -67,10 +67,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows, weight), grad = ctx.saved_tensors, grad.contiguous()
         d_rows = _product(grad, weight).contiguous() if ctx.needs_input_grad[0] else None
-        d_weight = _weight_gradient(grad, rows.detach().contiguous()) if ctx.needs_input_grad[1] else None
+        d_weight = _weight_gradient(grad, rows.contiguous()) if ctx.needs_input_grad[1] else None
         return d_rows, d_weight, grad.sum(0)
 
-# %% ../../../nbs/api/tree/network/fused.ipynb #e39587d3
+# %% ../../../nbs/api/tree/network/fused.ipynb #dac11bc5
 class _Levels(torch.autograd.Function):
     "The hidden state of every row. `leaves` are the words' states, or for the LSTM their gates."
 
@@ -90,8 +90,8 @@ class _Levels(torch.autograd.Function):
             cells.lstm_leaves(leaf_gates.numpy(), hidden.numpy(), memory.numpy())
         padded_bias = _padded_bias(bias, width)
         buffers = hidden, memory, pairs, gates
-        levels = kind, layout.level_starts, layout.children, weight.detach().contiguous().numpy()
-        cells.forward(*levels, padded_bias, aligned(2 * size * width), *(each.numpy() for each in buffers))
+        levels = kind, layout.level_starts, layout.children, weight.contiguous().numpy()
+        cells.forward(*levels, padded_bias, aligned(2 * size * width), *[each.numpy() for each in buffers])
         ctx.save_for_backward(leaf_gates, weight, *buffers)
         ctx.layout, ctx.kind, ctx.n_biases = layout, kind, len(bias)
         return hidden
@@ -102,13 +102,12 @@ class _Levels(torch.autograd.Function):
         from fastsparana.kernels.tree import cells
         from fastsparana.kernels.tree.products import aligned, padded
 
-        leaf_gates, *saved = ctx.saved_tensors
-        weight, *buffers = (each.detach() for each in saved)
+        leaf_gates, weight, *buffers = ctx.saved_tensors
         _, memory, pairs, _ = buffers
         d_hidden, d_memory = grad.clone(memory_format=torch.contiguous_format), torch.zeros_like(memory)
         d_gates, width = pairs.new_empty(len(pairs), len(weight)), padded(weight.shape[1])
         levels = ctx.kind, ctx.layout.level_starts, ctx.layout.children, weight.contiguous().numpy()
-        arrays = (each.numpy() for each in (*buffers, d_hidden, d_memory, d_gates))
+        arrays = [each.numpy() for each in (*buffers, d_hidden, d_memory, d_gates)]
         d_pairs = np.zeros((cells.CHUNK + 1, width), np.float32)
         cells.backward(*levels, aligned(len(weight) * width), *arrays, d_pairs)
         if leaf_gates is None:
@@ -119,7 +118,7 @@ class _Levels(torch.autograd.Function):
         d_weight = _weight_gradient(d_gates, pairs) if ctx.needs_input_grad[1] else None
         return d_leaves, d_weight, d_gates[:, : ctx.n_biases].sum(0), None, None
 
-# %% ../../../nbs/api/tree/network/fused.ipynb #dce65cc9
+# %% ../../../nbs/api/tree/network/fused.ipynb #77696af9
 class _ChildSumLevels(torch.autograd.Function):
     "The hidden state of every row. `words` are the four gates of each distinct word, and last those of no word."
 
@@ -148,7 +147,7 @@ class _ChildSumLevels(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         from fastsparana.kernels.tree import child_sum
 
-        gate_weight, forget_weight, *saved = (each.detach() for each in ctx.saved_tensors)
+        gate_weight, forget_weight, *saved = ctx.saved_tensors
         (n_rows, size), n_words = grad.shape, int(ctx.layout[0][1])
         d_memory, d_gates, d_forget_terms = (grad.new_zeros(n_rows, n) for n in (size, 3 * size, size))
         d_hidden, d_words = grad.clone(memory_format=torch.contiguous_format), grad.new_zeros(n_words + 1, 4 * size)

@@ -21,11 +21,20 @@ from fastsparana.tree.loading.batch import Indices, LevelLayout
 
 State = Tensor | tuple[Tensor, ...]
 
-# %% ../../../nbs/api/tree/network/levels.ipynb #93b1367d
+# %% ../../../nbs/api/tree/network/levels.ipynb #a743725e
+def _sums_in_order(states: Tensor) -> bool:
+    "A card adds rows in a fixed order only by slower means, which `set_seed(reproducible=True)` asks for."
+    return states.is_cuda and torch.backends.cudnn.deterministic
+
+
 def shared_rows(states: Tensor, rows: Tensor) -> Tensor:
-    "`states[rows]`, where rows repeat. A card sums their gradients in a fixed order only in the slower form."
-    in_order = states.is_cuda and torch.backends.cudnn.deterministic  # as `set_seed(reproducible=True)` asks
-    return states[rows] if in_order else states.index_select(0, rows)
+    "`states[rows]`, where rows may repeat."
+    return states[rows] if _sums_in_order(states) else states.index_select(0, rows)
+
+
+def summed_rows(states: Tensor, groups: Tensor, n_groups: int) -> Tensor:
+    sums = states.new_zeros(n_groups, states.shape[-1])
+    return sums.index_put((groups,), states, True) if _sums_in_order(states) else sums.index_add(0, groups, states)
 
 
 def _pieces(indices: Indices, starts: Indices, device: torch.device) -> Sequence[Tensor]:
