@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/members.ipynb #35f98c3f
-from collections.abc import Iterator
-from contextlib import contextmanager
+# %% ../../nbs/api/core/members.ipynb #1a9a50d4
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from fastsparana.core.overrides import override_attribute
 
-# %% ../../nbs/api/core/members.ipynb #e3d64160
+# %% ../../nbs/api/core/members.ipynb #74465cb3
 class StackedMembers(nn.Module):
     "The base class of ensembles."
 
@@ -22,8 +24,13 @@ class StackedMembers(nn.Module):
     world_size: int  # the length of the leading axis
     loop_reason: str | None = None  # while set, members run in a loop
     running_member: int | None = None  # the member whose forward pass the loop is in
+    skipping: tuple[int, ...] = ()  # the members whose gradients overflowed in this batch
 
-# %% ../../nbs/api/core/members.ipynb #963b1cdd
+    def spread_over_ranks(self, learn: Any) -> AbstractContextManager[None]:
+        "The context in which the ensembles of all ranks act as one."
+        raise NotImplementedError
+
+# %% ../../nbs/api/core/members.ipynb #5bd27eda
 def unwrapped(model: nn.Module) -> nn.Module:
     "`model` without torch's parallel wrapper."
     return model.module if isinstance(model, DataParallel | DistributedDataParallel) else model
@@ -52,6 +59,12 @@ def running_member(model: nn.Module) -> int:
     return 0 if ensemble is None else ensemble.running_member or 0
 
 
+def skipped_members(model: nn.Module) -> tuple[int, ...]:
+    "The members that skip this step under fp16. Once the gradients are unscaled, theirs are zeros that mean nothing."
+    ensemble = ensemble_of(model)
+    return () if ensemble is None else ensemble.skipping
+
+
 @contextmanager
 def one_by_one(model: nn.Module, reason: str) -> Iterator[None]:
     "Run the members of an ensemble in a loop, on ordinary tensors. A single model is left alone."
@@ -61,3 +74,17 @@ def one_by_one(model: nn.Module, reason: str) -> Iterator[None]:
         return
     with override_attribute(ensemble, "loop_reason", reason):
         yield
+
+# %% ../../nbs/api/core/members.ipynb #3af329e7
+def per_member(vector: Tensor, like: Tensor) -> Tensor:
+    "`vector` shaped to broadcast along the member axis of `like`."
+    return vector.view(-1, *[1] * (like.ndim - 1))
+
+
+@torch.no_grad()
+def finite_members(stacks: Sequence[Tensor]) -> Tensor:
+    "For each member, whether its rows of `stacks` are free of NaN and infinity."
+    # A sum is one pass with no temporary. It overflows only for weights that have diverged anyway.
+    wide = [torch.promote_types(stack.dtype, torch.float32) for stack in stacks]
+    sums = [stack.reshape(len(stack), -1).sum(1, dtype=dtype) for stack, dtype in zip(stacks, wide, strict=True)]
+    return torch.stack(sums).isfinite().all(0)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-# %% ../../nbs/api/core/torch_internals.ipynb #00497faf
+# %% ../../nbs/api/core/torch_internals.ipynb #d4a01a80
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -42,6 +42,8 @@ _OBJECTS = {
         "current_functorch_interpreter": "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter",
         "vmap_increment_nesting": "torch._functorch.vmap:vmap_increment_nesting",
         "is_batched": "torch:_C._functorch.is_batchedtensor",
+        "function_mode_count": "torch:_C._len_torch_function_stack",
+        "pop_function_mode": "torch:_C._pop_torch_function_stack",
         "fused_adamw_": "torch:_fused_adamw_",
         **{name: f"torch:_{name}" for name in ("foreach_zero_", "foreach_mul_", "foreach_addcmul_")},
     },

@@ -5,22 +5,25 @@
 # %% auto #0
 __all__ = ['PAPA', 'DiLoCo', 'AvgWeightsCallback', 'AvgGradientsCallback']
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #2d0e784b
+# %% ../../nbs/api/ensemble/averaging.ipynb #ee12f86e
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 import torch
-from fastai.callback.training import GradientAccumulation
 from torch import Tensor
 
 from fastsparana.averaging.batchnorm import norm_layers, recompute_batchnorm, running_statistics
-from fastsparana.core.learner.attached import AttachedCallback
-from fastsparana.core.learner.dispatch import in_lr_find
+from fastsparana.core.edits import Edit
+from fastsparana.core.learner import orders
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.passes import to_data_device
+from fastsparana.core.members import finite_members
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
+from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.callback import (
     EnsembleCallback,
     check_length,
@@ -29,28 +32,29 @@ from fastsparana.ensemble.callback import (
     numbers_for_members,
 )
 from fastsparana.ensemble.data import DPEMDataset
-from fastsparana.ensemble.engine.means import MemberMean, finite_members
+from fastsparana.ensemble.engine.means import MemberMean
 from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleModule
-from fastsparana.ensemble.training.adapters import scales_loss
+from fastsparana.ensemble.ranks import gather_members
+from fastsparana.ensemble.training.scaling import scales_loss
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #3e2317f9
-class MemberAveraging(AttachedCallback):
-    "What the callbacks that average members share: an implied `EnsembleCallback`, and a common start."
+# %% ../../nbs/api/ensemble/averaging.ipynb #3fc9269b
+class MemberAveraging(ScopedCallback):
+    "What the callbacks that average members share: an implied `EnsembleCallback`, a common start, and ranks in step."
 
     def __init__(self, sync_start: bool) -> None:
         self.sync_start = sync_start
         self._before_sync: list[tuple[Tensor, Tensor]] = []
 
-    def _join(self) -> None:
+    def on_join(self) -> None:
         if ensemble_callback_of(self.learn) is None and isinstance(self.learn.model, DataParallelEnsembleModule):
             implied = EnsembleCallback()
-            implied._implied = True
+            implied.is_implied = True
             self.learn.add_cb(implied)
 
-    def _leave(self) -> None:
+    def on_leave(self) -> None:
         callback = ensemble_callback_of(self.learn)
         others = any(isinstance(cb, MemberAveraging) and cb is not self for cb in self.learn.cbs)
-        if callback is not None and callback._implied and not others:
+        if callback is not None and callback.is_implied and not others:
             self.learn.remove_cb(callback)
 
     @property
@@ -69,21 +73,49 @@ class MemberAveraging(AttachedCallback):
         if in_lr_find(self.learn) or self.learn.n_epoch == 0:
             yield
             return
-        common_start = model._common_start
+        facts = model.get_extra_state()
         try:
-            if self.sync_start and not model._trained:
+            if self.sync_start and not model.is_trained:
                 self._before_sync = [(t, t.detach().clone()) for t in (*model.parameters(), *model.buffers())]
                 model.sync_members()
-            elif not (model._common_start if model._across_ranks else model._started_alike()):
+            elif not model.started_alike():
                 warnings.warn(NO_COMMON_START, stacklevel=1)
-            yield
+            with self._ranks_in_step() if model.across_ranks else nullcontext():
+                yield
         finally:
-            if self._before_sync and not model._trained:  # The fit ended before its first step, on a bad batch perhaps.
-                model._common_start = common_start
-                for stack, before in self._before_sync:
-                    if stack.shape == before.shape:
-                        stack.detach().copy_(before)
+            if self._before_sync and not model.is_trained:  # The fit ended before a step, on a bad batch perhaps.
+                model.set_extra_state(facts)
+                with Edit() as edit:
+                    for stack, before in self._before_sync:
+                        if stack.shape == before.shape:
+                            edit.write(stack, before)
             self._before_sync = []
+
+    def _of_all_ranks(self, values: list[Any], dtype: torch.dtype) -> Tensor:
+        return gather_members(torch.tensor([values], dtype=dtype, device=next(self.learn.model.parameters()).device))
+
+    @contextmanager
+    def _ranks_in_step(self) -> Iterator[None]:
+        "Ranks that wait for each other must take as many steps."
+        callback = self._ensemble
+        to_data_device(self.learn)
+        largest = 0 if callback.mode == "shared" else max(len(share.items) for share in callback.shares())
+        with override_attribute(callback, "min_length", int(self._of_all_ranks([largest], torch.long).max())):
+            steps = self._of_all_ranks([len(callback.train_loader())], torch.long).flatten().tolist()
+            if len(set(steps)) > 1:
+                raise ValueError(f"Ranks that average must have as many batches each, and have {steps}.")
+            yield
+
+    @contextmanager
+    def during_epoch(self) -> Iterator[None]:
+        "The log holds the mean over the ranks, so that their trackers decide alike."
+        yield
+        if self.learn.model.across_ranks and "recorder" in vars(self.learn) and not in_lr_find(self.learn):
+            log = self.learn.recorder.log
+            numbers = [i for i, value in enumerate(log) if isinstance(value, float)]
+            means = self._of_all_ranks([log[i] for i in numbers], torch.float64).nanmean(0)
+            for i, mean in zip(numbers, means.tolist(), strict=True):
+                log[i] = mean
 
     def after_backward(self) -> None:
         self._before_sync = []
@@ -114,11 +146,11 @@ class DiLoCo:
 # %% ../../nbs/api/ensemble/averaging.ipynb #9545327e
 _NAMED_RULES: dict[str, Any] = {"mean": "mean", "weighted": "weighted", "papa": PAPA(), "diloco": DiLoCo()}
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #a2c195e5
+# %% ../../nbs/api/ensemble/averaging.ipynb #7da7df9d
 class AvgWeightsCallback(MemberAveraging):
     "Average the members' weights every few optimizer steps, or after each epoch."
 
-    order = EnsembleCallback.order + 1
+    order = orders.AVERAGE_WEIGHTS
 
     def __init__(
         self,
@@ -141,35 +173,38 @@ class AvgWeightsCallback(MemberAveraging):
             )
         self.every: Any = every
         self.rule = _NAMED_RULES[rule] if isinstance(rule, str) else rule() if rule in (PAPA, DiLoCo) else rule  # type: ignore[call-arg, operator]
-        self._given_weights = self._weights = numbers_for_members(weights, "weights")
-        if self._weights is not None and callable(self.rule):
+        self._given_weights = numbers_for_members(weights, "weights")
+        if self._given_weights is not None and callable(self.rule):
             raise ValueError("weights has no effect on a rule that is a function.")
-        if self._weights is not None and not self._weights.any():
+        if self._given_weights is not None and not self._given_weights.any():
             raise ValueError("At least one of weights must be above 0.")
         self.bn_batches, self._averaged = bn_batches, False
+        self._weights: Tensor | None = None
 
     def _prepare(self, model: DataParallelEnsembleModule) -> None:
-        self._weights = self._given_weights
-        if self.rule == "weighted" and self._weights is None:
-            self._weights = torch.tensor(self._data_sizes(model.world_size))
-        check_length(self._weights, "weights", model.world_size)
-        self._weights = None if self._weights is None else self._weights.float()
-        if callable(self.rule) and not model._across_ranks:
+        weights: Any = self._given_weights
+        if self.rule == "weighted" and weights is None:
+            weights = self._data_sizes(model.world_size)
+        check_length(weights, "weights", model.world_size)
+        self._weights = None if weights is None else torch.as_tensor(weights, dtype=torch.float32)
+        if callable(self.rule) and not model.across_ranks:
             with torch.no_grad():  # A rule that returns the wrong shape fails now, before any step.
-                MemberMean(model.stacked, across_ranks=False).through(self.rule, next(model.parameters()))
+                MemberMean(model, across_ranks=False).through(self.rule, next(model.parameters()))
 
     def _data_sizes(self, n: int) -> list[int]:
         callback, dataset = self._ensemble, self.learn.dls.train.dataset
-        if callback._data != "shared":
-            return [len(share.items) for share in callback._shares()]
+        if callback.mode != "shared":
+            return [len(share.items) for share in callback.shares()]
         return [len(source) for source in dataset.sources] if isinstance(dataset, DPEMDataset) else [1] * n
 
     def before_train(self) -> None:
         self._averaged = False
+        if self._weights is not None:
+            self._weights = self._weights.to(next(self.learn.model.parameters()).device)
         if isinstance(self.rule, DiLoCo) and not in_lr_find(self.learn):
             anchors = shadows(self.learn.opt, "diloco_anchor")
             # Members that are equal have just been synced, or loaded.
-            restart = self.learn.epoch == 0 and self.learn.model._members_equal()
+            restart = self.learn.epoch == 0 and self.learn.model.members_equal()
             for at, p in self._trained_parameters().items():
                 if restart or at not in anchors:
                     anchors[at] = p.detach().clone()
@@ -188,7 +223,7 @@ class AvgWeightsCallback(MemberAveraging):
         if self.every == "epoch" and not in_lr_find(learn):
             self._average()
         if self._averaged and self.bn_batches != 0 and norm_layers(learn, learn.model):
-            recompute_batchnorm(learn, learn.model, [self._ensemble._train_loader()], self.bn_batches)
+            recompute_batchnorm(learn, learn.model, [self._ensemble.train_loader()], self.bn_batches)
             if self._leaves_members_equal() and self._just_averaged():
                 with torch.no_grad():
                     self._assign_mean(self._mean(), running_statistics(norm_layers(learn, learn.model)))
@@ -203,7 +238,7 @@ class AvgWeightsCallback(MemberAveraging):
         return {at: p for at, p in enumerate(optimized_parameters(self.learn.opt)) if p.requires_grad}
 
     def _mean(self) -> MemberMean:
-        return MemberMean(self.learn.model.stacked, self.learn.model._across_ranks, self._weights)
+        return MemberMean(self.learn.model, self.learn.model.across_ranks, self._weights)
 
     @staticmethod
     def _assign_mean(mean: MemberMean, stacks: Sequence[Tensor]) -> None:
@@ -238,11 +273,11 @@ class AvgWeightsCallback(MemberAveraging):
             anchors[at] = anchors[at] - rule.lr * (change + rule.momentum * velocities[at])
         return [anchors[at] for at in parameters]
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #a478a3ef
+# %% ../../nbs/api/ensemble/averaging.ipynb #50109c5e
 class AvgGradientsCallback(MemberAveraging):
     "Give every member the members' mean gradient, as `DistributedDataParallel` does across devices."
 
-    order = GradientAccumulation.order + 1
+    order = orders.AVERAGE_GRADIENTS
 
     def __init__(
         self,
@@ -259,6 +294,6 @@ class AvgGradientsCallback(MemberAveraging):
         gradients = [p.grad for p in owners]
         # An fp16 overflow must reach all members, so that they skip the step together.
         usable = None if scales_loss(self.learn) else finite_members(gradients)
-        mean = MemberMean(model.stacked, model._across_ranks, usable=usable)
+        mean = MemberMean(model, model.across_ranks, usable=usable)
         for gradient, value in zip(gradients, mean(owners, gradients), strict=True):
             mean.assign(gradient, value)

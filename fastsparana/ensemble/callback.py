@@ -5,27 +5,29 @@
 # %% auto #0
 __all__ = ['EnsembleCallback']
 
-# %% ../../nbs/api/ensemble/callback.ipynb #eb8d4eef
+# %% ../../nbs/api/ensemble/callback.ipynb #d2213810
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
-from fastai.callback.core import TrainEvalCallback
 from fastai.callback.mixup import MixHandler
+from fastai.callback.schedule import ParamScheduler
 from fastai.losses import BaseLoss
 from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
-from fastcore.basics import PrettyString
+from fastcore.basics import PrettyString, noop
 from torch import Tensor, nn
 
-from fastsparana.core.learner.attached import AttachedCallback, quick_events
-from fastsparana.core.learner.dispatch import in_lr_find
-from fastsparana.core.members import module_tree
+from fastsparana.core.learner import orders
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.passes import in_side_pass
+from fastsparana.core.members import finite_members, module_tree
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import (
     check_count,
@@ -37,7 +39,6 @@ from fastsparana.ensemble.engine.batches import (
     member_value,
     stacked_if_tuple,
 )
-from fastsparana.ensemble.engine.means import finite_members
 from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
 from fastsparana.ensemble.training.adapters import adapted_callbacks, members_held
 from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, make_shares
@@ -45,8 +46,9 @@ from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
 from fastsparana.ensemble.training.optimizer import Sweep, step_members, zero_gradients
 from fastsparana.ensemble.training.predictions import mean_prediction
 from fastsparana.ensemble.training.records import MemberScores, RunningMean
+from fastsparana.ensemble.training.scaling import MemberScales
 
-# %% ../../nbs/api/ensemble/callback.ipynb #d0db8611
+# %% ../../nbs/api/ensemble/callback.ipynb #3ec57112
 def ensemble_in(learn: Any, user: str) -> DataParallelEnsembleModule:
     "The ensemble that `learn` trains, or an error that says that `user` needs one."
     if not isinstance(learn.model, DataParallelEnsembleModule):
@@ -57,14 +59,14 @@ def ensemble_in(learn: Any, user: str) -> DataParallelEnsembleModule:
     return learn.model
 
 
-def numbers_for_members(values: Any, name: str) -> Tensor | None:
-    "`values` as a vector of finite numbers that are not negative."
+def numbers_for_members(values: Any, name: str) -> np.ndarray | None:
+    "`values` as a vector of finite numbers that are not negative. As no tensor, it never follows an export to a device."
     if values is None:
         return None
-    vector = torch.as_tensor(values, dtype=torch.float64)
+    vector = torch.as_tensor(values, dtype=torch.float64, device="cpu")
     if vector.ndim != 1 or not len(vector) or not (vector.isfinite() & (vector >= 0)).all():
         raise ValueError(f"{name} must be a list with a finite number, 0 or more, for each member, not {values!r}.")
-    return vector
+    return vector.numpy().copy()
 
 
 def check_length(values: Any, name: str, n: int) -> None:
@@ -76,19 +78,31 @@ def _summary(learn: Any) -> str:
     model = learn.model
     total = sum(p.numel() for p in model.parameters())
     heading = f"An ensemble of {model.world_size} members, with {total:,} parameters in all. Each member:\n\n"
-    with override_attribute(model._runner, "last", model._runner.last):
+    with override_attribute(model.runner, "last", model.runner.last):
         table = type(learn).summary(learn)
     return PrettyString(heading + table.replace(type(model).__name__, type(model.stacked).__name__, 1))
+
+
+def _peak_rate(learn: Any) -> float:
+    "The highest rate of the last parameter group in the fit that is about to begin."
+    schedules = [cb.scheds["lr"] for cb in learn.cbs if isinstance(cb, ParamScheduler) and "lr" in cb.scheds]
+    if not schedules:
+        return float(learn.opt.hypers[-1]["lr"])
+    return max(float(np.ravel(schedules[-1](position / 100))[-1]) for position in range(101))
 
 
 def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
     return splitter(module_tree(model))
 
-# %% ../../nbs/api/ensemble/callback.ipynb #4f5ad3f5
-class EnsembleCallback(AttachedCallback):
+# %% ../../nbs/api/ensemble/callback.ipynb #63932c86
+class EnsembleCallback(ScopedCallback):
     "Adapts a `Learner` that is written for one model to the ensemble that it trains."
 
-    order = TrainEvalCallback.order - 10
+    order, in_side_passes = orders.ENSEMBLE, True
+    is_implied = False  # whether an averaging callback added it
+    min_length = 0  # of an epoch, in items: the largest share on any rank
+    scores: MemberScores | None = None  # of the last validation
+    members_output: Any = None  # in a side pass, the batch's predictions before their mean is taken
 
     def __init__(
         self,
@@ -102,21 +116,22 @@ class EnsembleCallback(AttachedCallback):
         self._lrs, self._wds = numbers_for_members(lrs, "lrs"), numbers_for_members(wds, "wds")
         if self._lrs is not None and not self._lrs.any():
             raise ValueError("At least one of lrs must be above 0.")
-        self._implied = False
+        self._rate_factor = 1.0  # by which the last fit's own rate scaled `lrs`
         self._displaced: EnsembleCallback | None = None  # a Learner has one at a time
         self._epochs: list[tuple[int, dict[str, list[float]]]] = []
         self._reported: set[int] = set()
-        self._skipping: list[int] = []
-        self._min_length = 0  # the largest share on any rank
-        self._train_loss: RunningMean = RunningMean()
-        self._scores: MemberScores | None = None
-        self._outputs: list[Any] | None = None  # while a list, the members' raw outputs are appended
+        self._train_loss = RunningMean()
+        self._sweep, self._scales = Sweep(), MemberScales(0)
+        self._markers: list[list[Any]] = []
+        self._prediction: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        # An export holds no data.
-        return super().__getstate__() | {"_data": self._data if isinstance(self._data, str) else None, "_scores": None}
+        # An export holds no data, and nothing that belongs to one fit.
+        of_a_fit = {"scores", "_sweep", "_scales", "_markers", "_prediction"}
+        state = {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
+        return state | {"_data": self.mode, "_prediction": None}
 
-    def _join(self) -> None:
+    def on_join(self) -> None:
         learn, self._displaced = self.learn, ensemble_callback_of(self.learn)
         if self._displaced is not None:
             with override_attribute(self._displaced, "_displaced", None):
@@ -124,91 +139,112 @@ class EnsembleCallback(AttachedCallback):
         if isinstance(learn.model, DataParallelEnsembleModule):
             self._adapt()
             if self._lrs is not None:
-                self._replace("lr", self._lrs.max().item())
+                self.replace_on_learner("lr", self._lrs.max().item())
 
-    def _leave(self) -> None:
-        super()._leave()
+    def on_leave(self) -> None:
         if self._displaced is not None:
+            self.learn.cbs.remove(self)  # or the returning callback would displace it in turn
             self.learn.add_cb(self._displaced)
         self._displaced = None
 
     def _adapt(self) -> None:
         learn = self.learn
-        if not self._is_mine("loss_func"):
+        if not self.is_replacing("loss_func"):
             given = learn.loss_func
-            self._replace(
-                "loss_func", copy(given) if isinstance(given, DPEMLoss) else DPEMLoss(loss_of_one_model(given))
-            )
-        if not self._is_mine("splitter"):
-            self._replace("splitter", partial(split_one_model, learn.splitter))
-        if not self._is_mine("summary"):
-            self._replace("summary", partial(_summary, learn))
-        self._loss._of_mean = True
+            own = copy(given) if isinstance(given, DPEMLoss) else DPEMLoss(loss_of_one_model(given))
+            self.replace_on_learner("loss_func", own)
+        if not self.is_replacing("splitter"):
+            self.replace_on_learner("splitter", partial(split_one_model, learn.splitter))
+        if not self.is_replacing("summary"):
+            self.replace_on_learner("summary", partial(_summary, learn))
+        self._loss.of_mean = True
 
     @property
     def _loss(self) -> DPEMLoss:
-        return self._replaced["loss_func"][1]
+        return self.replacement("loss_func")
 
-    def _members(self) -> range:
-        "The numbers of this rank's members in the whole ensemble."
-        model = self.learn.model
-        first = model.world_size * (model._ranks or (0, 1))[0]
-        return range(first, first + model.world_size)
+    @property
+    def mode(self) -> str | None:
+        "`data`, unless that is a list of sources."
+        return self._data if isinstance(self._data, str) else None
 
-    def _shares(self) -> list[Share]:
+    @property
+    def has_sources(self) -> bool:
+        return isinstance(self._data, list)
+
+    def hyperparameters(self) -> dict[str, list[float]]:
+        "Each member's `lr` and `wd`, where they differ. The rates are the peaks of the last fit."
+        found = {"lr": None if self._lrs is None else self._lrs * self._rate_factor, "wd": self._wds}
+        return {name: values.tolist() for name, values in found.items() if values is not None}
+
+    def epoch_records(self) -> list[tuple[int, dict[str, list[float]]]]:
+        "Each epoch of the last fit, with the members' losses and metrics by name."
+        return self._epochs
+
+    def shares(self) -> list[Share]:
+        "The training items of each member."
         if self._data is None:
             raise ValueError("An export holds no sources. To train on, add EnsembleCallback(data=sources) again.")
         model = self.learn.model
-        total = model.world_size * (model._ranks or (0, 1))[1]
-        return make_shares(self._data, self.learn.dls.train, self._members(), total, model._data_seed)
+        return make_shares(self._data, self.learn.dls.train, *model.place_in_whole(), model.data_position()[0])
 
-    def _train_loader(self) -> Any:
+    def train_loader(self) -> Any:
+        "The batches of the coming epoch."
         if self._data == "shared":
             return self.learn.dls.train
-        shares, model = self._shares(), self.learn.model
-        length = max(self._min_length, *(len(share.items) for share in shares))
-        return MemberLoader(shares, self._members(), length, model._data_seed, model._data_epochs)
+        shares, model = self.shares(), self.learn.model
+        length = max(self.min_length, *(len(share.items) for share in shares))
+        return MemberLoader(shares, model.place_in_whole()[0], length, *model.data_position())
 
-    def _check(self) -> None:
+    _train_loader = train_loader
+
+    def check_learner(self) -> None:
         if any(type(cb).__name__ == "DistributedTrainer" for cb in self.learn.cbs):
             raise RuntimeError(DDP_REFUSAL)
         n = ensemble_in(self.learn, "EnsembleCallback").world_size
-        sources = None if isinstance(self._data, str) else self._data
-        for name, values in {"data": sources, "lrs": self._lrs, "wds": self._wds}.items():
+        for name, values in {
+            "data": self._data if self.has_sources else None,
+            "lrs": self._lrs,
+            "wds": self._wds,
+        }.items():
             check_length(values, name, n)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
-        learn = self.learn
-        self._check()
+        learn, scales = self.learn, None
+        self.check_learner()
         self._adapt()
-        n_batches = len(self._train_loader())
+        n_batches = len(self.train_loader())
         if in_lr_find(learn):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
             self._epochs, self._reported = [], set()
-        self._skipping = []
-        scales = None if self._lrs is None or in_lr_find(learn) else (self._lrs / self._lrs.max()).tolist()
+            if self._lrs is not None:
+                scales = (self._lrs / self._lrs.max()).tolist()
+                self._rate_factor = float(f"{_peak_rate(learn) / self._lrs.max().item():.3g}")
         self._sweep = Sweep(scales, None if self._wds is None else self._wds.tolist())
-        learn.model._runner.forget_failures()
+        self._scales = MemberScales(learn.model.world_size)
+        learn.model.runner.forget_failures()
         try:
-            with adapted_callbacks(learn, self._skipping), quick_events(learn):
+            with adapted_callbacks(learn, self._scales):
                 yield
         finally:
             learn.loss_func = self._loss  # An interrupted MixUp leaves its own.
+            self._prediction = None
 
     def before_fit(self) -> None:
         ensemble_in(self.learn, "EnsembleCallback")
-        if not isinstance(getattr(self.learn.loss_func, "__self__", None), MixHandler):
+        loss_func = self.learn.loss_func
+        if loss_func is not noop and not isinstance(getattr(loss_func, "__self__", None), MixHandler):
             self._adapt()
-        if isinstance(self._loss.lossfn, nn.Module | BaseLoss):
+        if self._loss is not None and isinstance(self._loss.lossfn, nn.Module | BaseLoss):
             self._loss.lossfn.to(getattr(self.learn.dls, "device", default_device()))
 
     def before_train(self) -> None:
-        self._train_loss, self._scores = RunningMean(), None
-        if self._data != "shared":
-            self.learn.dl = self._train_loader()
-            self.learn.model._data_epochs += 1
+        self._train_loss, self.scores = RunningMean(), None
+        if self._data != "shared" and (self._data is not None or not in_side_pass(self.learn)):
+            self.learn.dl = self.train_loader()
+            self.learn.model.count_data_epoch()
 
     def before_batch(self) -> None:
         learn = self.learn
@@ -221,35 +257,43 @@ class EnsembleCallback(AttachedCallback):
 
     @contextmanager
     def during_batch(self) -> Iterator[None]:
-        learn = self.learn
+        learn, model, opt = self.learn, self.learn.model, self.learn.opt
         if any(map(any, self._markers)):
             learn.xb, learn.yb = map(marked_again, (learn.xb, learn.yb), self._markers)
-        with override_attribute(learn.model._runner, "accumulate", True), ExitStack() as stack:
-            if type(learn.opt) is Optimizer:
-                stack.enter_context(override_attribute(learn.opt, "zero_grad", partial(zero_gradients, learn.opt)))
+        with ExitStack() as stack:
+            if learn.training and not in_side_pass(learn):
+                stack.enter_context(override_attribute(model.runner, "accumulate", True))
+                stack.callback(vars(model).pop, "skipping", None)
+                if type(opt) is Optimizer:
+                    stack.enter_context(override_attribute(opt, "zero_grad", partial(zero_gradients, opt)))
             yield
 
     def after_loss(self) -> None:
-        learn = self.learn
+        learn, is_aside = self.learn, in_side_pass(self.learn)
+        has_losses = len(learn.yb) and (not is_aside or learn.loss_func is self._loss)
+        if is_aside:
+            self.members_output = learn.pred
         if learn.training:
-            if learn.yb:
+            self._prediction = learn.pred
+            if has_losses:
                 self._train_loss.add(self._batch_losses(), 1)
             if learn.metrics and getattr(vars(learn).get("recorder"), "train_metrics", False):
                 self._show_one_model(None)
             return
-        if self._outputs is not None:
-            self._outputs.append(map_tensors(lambda t: t.detach().cpu(), learn.pred))
-        if learn.yb and self._scores is not None and not self._gathering():
-            self._scores.add(learn, self._batch_losses())
+        if has_losses and self.scores is not None and not self._gathering():
+            self.scores.add(learn, self._batch_losses())
         self._show_one_model(self._alive)
+
+    def during_backward(self) -> AbstractContextManager[None]:
+        return self._scales.applied(self.learn, self._prediction) if self._scales.differ_from_scaler else nullcontext()
 
     def _gathering(self) -> bool:
         return "gather_preds" in vars(self.learn)
 
     def _batch_losses(self) -> Tensor:
-        losses, mixer = self._loss._latest[-1], getattr(self.learn.loss_func, "__self__", None)
+        losses, mixer = self._loss.latest[-1], getattr(self.learn.loss_func, "__self__", None)
         if isinstance(mixer, MixHandler) and self.learn.training:
-            losses = torch.lerp(self._loss._latest[0], losses, mixer.lam)
+            losses = torch.lerp(self._loss.latest[0], losses, mixer.lam)
         return losses if losses.ndim == 1 else losses.flatten(1).mean(1)
 
     @torch.no_grad()
@@ -259,7 +303,7 @@ class EnsembleCallback(AttachedCallback):
         if not any(map(differs_by_member, learn.xb if self._gathering() else (*learn.xb, *learn.yb))):
             learn.pred = mean_prediction(learn.pred, self._loss.lossfn, alive)
         elif self._gathering():
-            self._loss._of_mean = False
+            self._loss.of_mean = False
         elif learn.metrics:  # The members saw different items, so their results are pooled.
             outputs = member_outputs(learn.pred, learn.model.world_size)
             live = [i for i in range(len(outputs)) if alive is None or alive[i] or not alive.any()]
@@ -269,28 +313,27 @@ class EnsembleCallback(AttachedCallback):
 
     @contextmanager
     def during_step(self) -> Iterator[None]:
-        opt = self.learn.opt
+        opt, skipping = self.learn.opt, self.learn.model.skipping
         with ExitStack() as stack:
-            if self._skipping:
-                stack.enter_context(members_held(opt, self._skipping.copy()))
-                self._skipping.clear()
+            if skipping:
+                stack.enter_context(members_held(opt, skipping))
             while "opt" in vars(opt):
                 opt = opt.opt
-            step = partial(step_members, opt, opt.step, self._sweep)
+            step = partial(step_members, opt, opt.step, self._sweep, set(skipping))
             stack.enter_context(override_attribute(opt, "step", step))
             yield
 
     def before_validate(self) -> None:
         self._alive = finite_members(list(self.learn.model.parameters()))
         if not self._gathering():
-            self._scores = MemberScores(self.learn.metrics, self._alive.tolist())
+            self.scores = MemberScores(self.learn.metrics, self._alive.tolist())
         self._report_diverged()
 
     def _report_diverged(self) -> None:
         new = sorted(set((~self._alive).nonzero().flatten().tolist()) - self._reported)
         if new and not in_lr_find(self.learn):
             self._reported.update(new)
-            members = ", ".join(f"member {self._members()[i]}" for i in new)
+            members = ", ".join(f"member {self.learn.model.place_in_whole()[0][i]}" for i in new)
             warnings.warn(
                 f"Diverged to NaN or infinity, and left out of averages and predictions: {members}.", stacklevel=1
             )
@@ -300,11 +343,11 @@ class EnsembleCallback(AttachedCallback):
         yield
         if not in_lr_find(self.learn):
             columns = {"train_loss": self._train_loss.values(self.learn.model.world_size)}
-            self._epochs.append((self.learn.epoch, columns | (self._scores.columns() if self._scores else {})))
+            self._epochs.append((self.learn.epoch, columns | (self.scores.columns() if self.scores else {})))
 
     def after_fit(self) -> None:
-        if self._replaced:
-            self._loss._of_mean = True
+        if self._loss is not None:
+            self._loss.of_mean = True
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3e32d79d
 def ensemble_callback_of(learn: Any) -> EnsembleCallback | None:

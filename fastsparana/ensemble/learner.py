@@ -19,7 +19,7 @@ import fastsparana.ensemble.plots  # noqa: F401  (adds the ensemble's methods to
 from fastsparana.ensemble.callback import EnsembleCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 
-# %% ../../nbs/api/ensemble/learner.ipynb #8f73e9de
+# %% ../../nbs/api/ensemble/learner.ipynb #48c2ecf8
 def ensemble_learner(
     dls: DataLoaders,  # Data for one model
     modelfn: Callable[[], nn.Module],  # Builds one member
@@ -42,7 +42,7 @@ def ensemble_learner(
         n = next((len(each) for each in (data, lrs, wds) if each is not None and not isinstance(each, str)), 8)
     model = DataParallelEnsembleModule(n, modelfn, backend)
     learn = (learner_cls or _learner_class(dls))(dls, model, cbs=[callback, *L(cbs)], **kwargs)
-    callback._check()
+    callback.check_learner()
     return learn
 
 # %% ../../nbs/api/ensemble/learner.ipynb #57a1cc57

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['DataParallelEnsembleModule']
 
-# %% ../../nbs/api/ensemble/module.ipynb #696c6f8b
+# %% ../../nbs/api/ensemble/module.ipynb #3159077a
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Self
 
@@ -15,13 +16,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from fastsparana.core.members import StackedMembers
+from fastsparana.averaging.soups import make_soup
+from fastsparana.core import torch_internals
+from fastsparana.core.edits import Edit
+from fastsparana.core.members import StackedMembers, finite_members
+from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.backends import for_each_member
 from fastsparana.ensemble.engine.batches import check_count, leaves
-from fastsparana.ensemble.engine.means import PRUNING_MASK, finite_members, set_union_mean, sparse_layers
 from fastsparana.ensemble.engine.runner import Runner
-from fastsparana.ensemble.engine.slots import Slots
-from fastsparana.ensemble.engine.stacking import stack_modules, unstack_module
+from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unstack_module
+from fastsparana.ensemble.ranks import as_a_single_process, compare_ranks, from_every_rank
 
 _FORMAT = 1
 _BACKENDS = ("auto", "batched", "loop")
@@ -35,7 +39,7 @@ DDP_REFUSAL = (
     "rank's members with rank 0's and mix their gradients. Use learn.distributed_ctx()."
 )
 
-# %% ../../nbs/api/ensemble/module.ipynb #4ba0d071
+# %% ../../nbs/api/ensemble/module.ipynb #8d259d67
 class DataParallelEnsembleModule(StackedMembers):
     "`n` models of one architecture, with stacked parameters. An output has the shape `(batch, n, ...)`."
 
@@ -44,6 +48,7 @@ class DataParallelEnsembleModule(StackedMembers):
     _common_start: bool
     _data_seed: int  # with `_data_epochs`, it fixes the members' shards and shuffles
     _data_epochs: int
+    _copies_other_ranks = False  # whether every rank holds these same members, of which a user is yet to be told
 
     def __init__(
         self,
@@ -61,7 +66,7 @@ class DataParallelEnsembleModule(StackedMembers):
         # Drawn from a copy of torch's generator, so that modelfn sees the random numbers that it would see alone.
         self._data_seed = int(torch.randint(2**31, (), generator=torch.default_generator.clone_state()))
         self._data_epochs = 0
-        self.stacked, attributes = stack_modules([modelfn() for _ in range(n)])
+        self.stacked, attributes = stack_modules(build_members(int(n), modelfn))
         if next(self.stacked.parameters(), None) is None:
             raise ValueError(f"The {type(self.stacked).__name__} that modelfn builds has no parameters.")
         self.world_size = int(n)
@@ -79,13 +84,18 @@ class DataParallelEnsembleModule(StackedMembers):
     ) -> Self:
         "An ensemble of existing models."
         ensemble = cls(len(models), iter(models).__next__, backend)
-        ensemble._trained, ensemble._common_start = True, common_start or ensemble._members_equal()
+        ensemble._trained, ensemble._common_start = True, common_start or ensemble.members_equal()
         return ensemble
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         "Run the members. Each argument goes to all of them, unless it is a plain tuple with an entry for each."
         for value in (*args, *kwargs.values()):
             check_count(value, self.world_size, "input")
+        if self._copies_other_ranks and self.training:
+            self._copies_other_ranks = False
+            warnings.warn(
+                "Every rank holds the same members. For different ones, seed each rank differently.", stacklevel=1
+            )
         output = self._runner(self, args, kwargs)
         if not self._trained and torch.is_grad_enabled():
             for tensor in leaves(output):
@@ -107,66 +117,127 @@ class DataParallelEnsembleModule(StackedMembers):
         "A copy of member `i`, as a plain module."
         if not isinstance(i, Integral) or not -self.world_size <= int(i) < self.world_size:
             raise IndexError(f"There is no member {i!r} in an ensemble of {self.world_size}.")
-        return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
+        with self._runner.lock:
+            return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
 
     def models(self) -> list[nn.Module]:
         "A copy of each member, as a plain module."
         return [self.member_model(i) for i in range(self.world_size)]
 
-    @torch.no_grad()
+    def members_to_average(self, members: Sequence[int] | None = None) -> list[int]:
+        "Those of `members`, by default of all, that have not diverged."
+        everyone, diverged = range(self.world_size), set(self.diverged)
+        if members is not None and not all(-self.world_size <= i < self.world_size for i in members):
+            raise IndexError(f"members is {list(members)}, and the ensemble has members 0 to {self.world_size - 1}.")
+        chosen = [everyone[i] for i in (everyone if members is None else members) if everyone[i] not in diverged]
+        if not chosen:
+            raise ValueError(f"There is no member to average: of {self.world_size}, {self.diverged} have diverged.")
+        return chosen
+
     def averaged_model(
         self,
         members: Sequence[int] | None = None,  # Which to average; by default all that have not diverged
     ) -> nn.Module:
         "One plain module with the mean weights and buffers. `Learner.averaged` also recomputes BatchNorm statistics."
-        everyone, diverged = range(self.world_size), self.diverged
-        if members is not None and not all(-self.world_size <= i < self.world_size for i in members):
-            raise IndexError(f"members is {list(members)}, and the ensemble has members 0 to {self.world_size - 1}.")
-        chosen = [everyone[i] for i in (everyone if members is None else members) if everyone[i] not in diverged]
-        if not chosen:
-            raise ValueError(f"There is no member to average: of {self.world_size}, {diverged} have diverged.")
-        if len(chosen) > 1 and not self._started_alike():
-            warnings.warn(NO_COMMON_START, stacklevel=3)
-        model, layers = self.member_model(chosen[0]), sparse_layers(self.stacked)
-        for path, module in self.stacked.named_modules():
-            for name, stack in (module._parameters | module._buffers).items():
-                if stack is not None and stack.is_floating_point() and (stack[chosen] != stack[chosen[0]]).any():
-                    getattr(model.get_submodule(path), name).copy_(stack[chosen].mean(0))
-            if module._buffers.get(PRUNING_MASK) is not None:
-                getattr(model.get_submodule(path), PRUNING_MASK).copy_(getattr(module, PRUNING_MASK)[chosen].any(0))
-        for path, layer in layers.items():
-            set_union_mean(model.get_submodule(path), layer, chosen)
+        chosen = self.members_to_average(members)
+        if len(chosen) > 1 and not self.started_alike():
+            warnings.warn(NO_COMMON_START, stacklevel=2)
+        with self._runner.lock:
+            model = self.member_model(chosen[0])
+            make_soup(model, self, chosen)
         return model
 
-    @torch.no_grad()
     def sync_members(self) -> None:
         "Copy member 0's weights and buffers to the others, which gives the members a common start."
-        for stack in (*self.parameters(), *self.buffers()):
-            first = stack[0].clone()
-            if self._across_ranks:
-                dist.broadcast(first, src=0)
-            stack.copy_(first)
-        self._common_start = True
+        with Edit() as edit:
+            for stack in (*self.parameters(), *self.buffers()):
+                first = stack.detach()[0].clone()
+                if self.across_ranks:
+                    dist.broadcast(first, src=0)
+                edit.write(stack, first)
+        self._common_start, self._copies_other_ranks = True, False
 
-    def spread_over_ranks(self, learn: Any) -> Any:
+    def members_equal(self) -> bool:
+        return all(bool((stack == stack[0]).all()) for stack in self.parameters())
+
+    def started_alike(self) -> bool:
+        "Whether the members were trained from the same weights, or still have them."
+        if self.across_ranks:
+            return self._common_start
+        return (self._common_start and self._trained) or self.members_equal()
+
+    @contextmanager
+    def spread_over_ranks(self, learn: Any) -> Iterator[None]:
         "The context in which the ranks' ensembles form one. `Learner.distributed_ctx` enters it."
-        from fastsparana.ensemble.ranks import spread_over_ranks
-
-        return spread_over_ranks(learn, self)
+        if self.across_ranks:
+            raise RuntimeError("This Learner is already inside a distributed context.")
+        all_equal, ranks_equal = compare_ranks(list(self.parameters()))
+        trained, common, seeds = zip(
+            *from_every_rank((self._trained, self._common_start, self._data_seed)), strict=True
+        )
+        self._trained, self._data_seed = any(trained), seeds[0]
+        self._common_start = all_equal or (all(trained) and all(common))
+        with (
+            override_attribute(self, "_ranks", (dist.get_rank(), dist.get_world_size())),
+            override_attribute(self, "_copies_other_ranks", ranks_equal and not all_equal),
+            as_a_single_process(learn),
+        ):
+            yield
 
     def gathered(self) -> "DataParallelEnsembleModule":
         "One ensemble with copies of the members of all ranks. Every rank must call this."
-        everyone: list[Any] = [None] * (dist.get_world_size() if dist.is_initialized() else 1)
         own = [{name: t.cpu() for name, t in each.state_dict().items()} for each in self.models()]
-        if dist.is_initialized():
-            dist.all_gather_object(everyone, own)
-        states = [state for each in everyone for state in each or own]
+        states = [state for each in from_every_rank(own) for state in each]
         models = [self.member_model(i % self.world_size) for i in range(len(states))]
         for model, state in zip(models, states, strict=True):
             model.load_state_dict(state)
         whole = DataParallelEnsembleModule.from_models(models, self._common_start, self._runner.requested)
         whole._trained, whole._data_seed, whole._data_epochs = self._trained, self._data_seed, self._data_epochs
         return whole
+
+    # What the ensemble's callbacks need.
+
+    @property
+    def runner(self) -> Runner:
+        return self._runner
+
+    @property
+    def is_trained(self) -> bool:
+        return self._trained
+
+    @property
+    def across_ranks(self) -> bool:
+        return self._ranks is not None
+
+    def place_in_whole(self) -> tuple[range, int]:
+        "The numbers of this rank's members among those of all ranks, and how many those are."
+        rank, n_ranks = self._ranks or (0, 1)
+        return range(rank * self.world_size, (rank + 1) * self.world_size), n_ranks * self.world_size
+
+    def data_position(self) -> tuple[int, int]:
+        "The seed of the members' shards and shuffles, and the number of epochs that they have drawn."
+        return self._data_seed, self._data_epochs
+
+    def count_data_epoch(self) -> None:
+        self._data_epochs += 1
+
+    # While a call runs, the tree holds one member's tensors, so other threads wait before they read it.
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        with self._runner.lock:
+            return iter(list(super().named_parameters(*args, **kwargs)))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        with self._runner.lock:
+            return iter(list(super().named_buffers(*args, **kwargs)))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        with self._runner.lock:
+            return super().state_dict(*args, **kwargs)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        with self._runner.lock:
+            return super().to(*args, **kwargs)
 
     def get_extra_state(self) -> Tensor:
         facts = [_FORMAT, self._trained, self._common_start, self._data_seed, self._data_epochs]
@@ -185,35 +256,27 @@ class DataParallelEnsembleModule(StackedMembers):
         return f"n={self.world_size}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ranks": None}
+        return super().__getstate__() | {"_ranks": None, "_copies_other_ranks": False}
 
     def __getattr__(self, name: str) -> Any:
         # fastai ends up here for each event that a callback lacks, so a miss must be quick.
-        for registry in ("_modules", "_parameters", "_buffers"):
+        for registry in (torch_internals.MODULES, torch_internals.PARAMETERS, torch_internals.BUFFERS):
             if name in self.__dict__.get(registry, ()):
                 return self.__dict__[registry][name]
         if name == "reset" and hasattr(self.stacked, "reset"):
             return self._reset_members
-        if name == "_ddp_params_and_buffers_to_ignore":  # the first thing that DistributedDataParallel asks of a module
+        if name == torch_internals.DDP_IGNORED:
             raise RuntimeError(DDP_REFUSAL)
         raise AttributeError(f"'DataParallelEnsembleModule' object has no attribute '{name}'")
 
     @torch.no_grad()
     def _reset_members(self) -> None:
         tree: Any = self.stacked
-        for_each_member(self, Slots(tree), self._runner.attributes, lambda _: tree.reset())
-
-    @property
-    def _across_ranks(self) -> bool:
-        return self._ranks is not None
-
-    def _members_equal(self) -> bool:
-        return all(bool((stack == stack[0]).all()) for stack in self.parameters())
-
-    def _started_alike(self) -> bool:
-        return (self._common_start and (self._trained or self._across_ranks)) or self._members_equal()
+        self._runner.lending(
+            self, lambda slots: for_each_member(slots, self._runner.attributes, lambda _: tree.reset())
+        )
 
     def _note_training(self, _: Tensor) -> None:
         if not self._trained:
-            self._common_start = self._common_start if self._across_ranks else self._members_equal()
+            self._common_start = self._common_start if self.across_ranks else self.members_equal()
             self._trained = True

@@ -5,26 +5,31 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/ensemble/plain.ipynb #32266f8f
+# %% ../../nbs/api/ensemble/plain.ipynb #f64da671
 from collections.abc import Sequence
 from copy import deepcopy
+from io import IOBase
+from statistics import fmean
 from typing import Any
 
+from fastai.callback.progress import CSVLogger
+from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders, TfmdLists
 from fastai.learner import Learner
 from fastcore.basics import patch
 from torch import nn
 
 from fastsparana.averaging.batchnorm import recompute_batchnorm
-from fastsparana.ensemble.callback import ensemble_callback_of, ensemble_in, split_one_model
+from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in, split_one_model
 from fastsparana.ensemble.data import DPEMDataset
 from fastsparana.ensemble.training.loss import loss_of_one_model
 
-# %% ../../nbs/api/ensemble/plain.ipynb #b431faf8
-def _is_for_one_model(callback: Any, model: nn.Module) -> bool:
-    "Whether a plain Learner should have `callback`. One of this package's stays only if its plug-in defines the model."
-    package = type(callback).__module__.split(".")
-    return package[0] != "fastsparana" or type(model).__module__.split(".")[:2] == package[:2]
+# %% ../../nbs/api/ensemble/plain.ipynb #91e83787
+def _is_for_one_model(callback: Any) -> bool:
+    "Whether a plain Learner should have `callback`. One of this package's stays only if predictions pass through it."
+    is_ours = isinstance(callback, ScopedCallback)
+    return not is_ours or (callback.in_side_passes and not isinstance(callback, EnsembleCallback))
 
 
 def _exportable(dataset: Any) -> Any:
@@ -55,16 +60,25 @@ def plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> L
     names = ("opt_func", "lr", "wd", "wd_bn_bias", "train_bn", "moms", "path", "model_dir")
     options = {name: getattr(learn, name) for name in names}
     callback = ensemble_callback_of(learn)
-    for name, values in {"lr": callback._lrs, "wd": callback._wds}.items() if callback else ():
-        options |= {} if values is None else {name: values[list(members)].mean().item()}
-    kept = [cb for cb in learn.cbs if _is_for_one_model(cb, model)]
-    # Copies must not bring the ensemble's Learner, model or loss along.
-    cbs, metrics = deepcopy((kept, learn.metrics), {id(each): None for each in (learn, learn.model, learn.loss_func)})
+    for name, values in callback.hyperparameters().items() if callback else ():
+        options[name] = fmean(values[i] for i in members)
+    kept = [cb for cb in learn.cbs if _is_for_one_model(cb)]
+    # Copies must not bring the ensemble's Learner, model, loss or log file along.
+    files = [value for cb in kept for value in vars(cb).values() if isinstance(value, IOBase)]
+    left_behind = {id(each): None for each in (learn, learn.model, learn.loss_func, *files)}
+    cbs, metrics = deepcopy((kept, learn.metrics), left_behind)
     dls, loss_func = _plain_dls(learn.dls, members), loss_of_one_model(learn.loss_func)
     plain = type(learn)(
-        dls, model, loss_func, splitter=splitter, cbs=cbs, metrics=metrics, default_cbs=False, **options
+        dls, model, loss_func=loss_func, splitter=splitter, metrics=metrics, default_cbs=False, **options
     )
+    plain.remove_cbs(list(plain.cbs)).add_cbs(cbs)  # A subclass adds its own, of which `cbs` has copies.
     plain.members = [range(learn.model.world_size)[i] for i in members]
+    label = f"member{plain.members[0]}" if len(members) == 1 else "averaged"
+    for cb in cbs:
+        if isinstance(cb, SaveModelCallback):
+            cb.fname = f"{cb.fname}_{label}"
+        elif isinstance(cb, CSVLogger):
+            cb.fname = cb.fname.with_stem(f"{cb.fname.stem}_{label}")
     if learn.opt is not None and learn.opt.frozen_idx:
         plain.freeze_to(learn.opt.frozen_idx)
     return plain
@@ -78,7 +92,7 @@ def member(
     "A plain `Learner` over a copy of member `i`."
     return plain_learner(self, ensemble_in(self, "member").member_model(i), [i])
 
-# %% ../../nbs/api/ensemble/plain.ipynb #9d3772e7
+# %% ../../nbs/api/ensemble/plain.ipynb #14b85019
 @patch
 def averaged(
     self: Learner,
@@ -87,12 +101,10 @@ def averaged(
 ) -> Learner:
     "A plain `Learner` over the mean of the members' weights: the uniform soup."
     ensemble = ensemble_in(self, "averaged")
-    model = ensemble.averaged_model(members)
-    diverged = ensemble.diverged
-    everyone = range(ensemble.world_size)
-    chosen = [i for i in (everyone if members is None else members) if everyone[i] not in diverged]
+    chosen = ensemble.members_to_average(members)
+    model = ensemble.averaged_model(chosen)
     plain, callback = plain_learner(self, model, chosen), ensemble_callback_of(self)
-    own_sources = callback is not None and isinstance(callback._data, list)
-    loaders = [callback._shares()[i].loader for i in chosen] if callback and own_sources else [plain.dls.train]
+    shares = callback.shares() if callback is not None and callback.has_sources else None
+    loaders = [plain.dls.train] if shares is None else [shares[i].loader for i in chosen]
     recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)
     return plain

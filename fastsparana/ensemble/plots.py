@@ -53,7 +53,7 @@ def _own_points(batches: Sequence[Any], member: int) -> tuple[Tensor, ...]:
         raise ValueError("plot_member_fits draws models of one number in and one number out.")
     return x, rest[0]
 
-# %% ../../nbs/api/ensemble/plots.ipynb #3174f5ef
+# %% ../../nbs/api/ensemble/plots.ipynb #8750942e
 @patch
 def plot_member_fits(
     self: Learner,
@@ -62,7 +62,7 @@ def plot_member_fits(
 ) -> Axes:
     "Plot each member's fit on its own training data, with the fit of the averaged weights. For one input and one output."
     ensemble, callback = ensemble_in(self, "plot_member_fits"), ensemble_callback_of(self)
-    batches = list(islice(self.dls.train if callback is None else callback._train_loader(), n_batches))
+    batches = list(islice(self.dls.train if callback is None else callback.train_loader(), n_batches))
     points = [_own_points(batches, i) for i in range(ensemble.world_size)]
     ax = ax or plt.subplots(layout="constrained")[1]
 

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/ensemble/ranks.ipynb #0a8e1ebb
+# %% ../../nbs/api/ensemble/ranks.ipynb #0f68b997
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -16,101 +15,58 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from fastai.learner import Recorder
 from torch import Tensor
 
-from fastsparana.core.learner.attached import AttachedCallback
 from fastsparana.core.learner.dispatch import in_lr_find
 from fastsparana.core.overrides import override_attribute
-from fastsparana.ensemble.averaging import MemberAveraging
-from fastsparana.ensemble.callback import ensemble_callback_of
-from fastsparana.ensemble.engine.means import gather_members
-from fastsparana.ensemble.module import DataParallelEnsembleModule
 
-# %% ../../nbs/api/ensemble/ranks.ipynb #d8016d22
-class _SpreadCallback(AttachedCallback):
-    "Makes ranks that wait for each other take the same steps and the same decisions."
-
-    order = Recorder.order - 1
-
-    def _averages(self) -> bool:
-        return any(isinstance(cb, MemberAveraging) for cb in self.learn.cbs) and not in_lr_find(self.learn)
-
-    def _device(self) -> torch.device:
-        return next(self.learn.model.parameters()).device
-
-    @contextmanager
-    def during_fit(self) -> Iterator[None]:
-        callback = ensemble_callback_of(self.learn)
-        if callback is None or not self._averages():
-            yield
-            return
-        largest = 0 if callback._data == "shared" else max(len(share.items) for share in callback._shares())
-        longest = int(gather_members(torch.tensor([largest], device=self._device())).max())
-        with override_attribute(callback, "_min_length", longest):
-            steps = gather_members(torch.tensor([len(callback._train_loader())], device=self._device())).tolist()
-            if len(set(steps)) > 1:
-                raise ValueError(f"Ranks that average must have as many batches each, and have {steps}.")
-            yield
-
-    @contextmanager
-    def during_epoch(self) -> Iterator[None]:
-        yield
-        if self._averages() and "recorder" in vars(self.learn):
-            log = self.learn.recorder.log
-            numbers = [i for i, value in enumerate(log) if isinstance(value, float)]
-            values = torch.tensor([[log[i] for i in numbers]], dtype=torch.float64, device=self._device())
-            for i, mean in zip(numbers, gather_members(values).nanmean(0).tolist(), strict=True):
-                log[i] = mean
-
-# %% ../../nbs/api/ensemble/ranks.ipynb #27106ef1
-@contextmanager
-def _as_a_single_process() -> Iterator[None]:
-    "fastai reads these variables to gather each batch's loss from all ranks, and to save on rank 0 alone."
-    hidden = {name: os.environ.pop(name) for name in ("WORLD_SIZE", "RANK") if name in os.environ}
-    try:
-        yield
-    finally:
-        os.environ.update(hidden)
+# %% ../../nbs/api/ensemble/ranks.ipynb #3839c36f
+def gather_members(stack: Tensor) -> Tensor:
+    "The rows of every rank's `stack`, in the order of the ranks."
+    parts = [torch.empty_like(stack, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, stack.detach().contiguous())
+    return torch.cat(parts)
 
 
-def _with_own_file(learn: Any, method: Any, file: Any, **kwargs: Any) -> Any:
-    # lr_find keeps its file in a folder that is this process's own.
-    if dist.get_rank() and isinstance(file, str | Path) and not in_lr_find(learn):
-        file = f"{file}.rank{dist.get_rank()}"
-    return method(file, **kwargs)
-
-
-def _agree_on_start(model: DataParallelEnsembleModule) -> bool:
-    "Check that the ranks' ensembles fit together, and say whether they are copies of one another."
-    stacks: list[Tensor] = [p.detach() for p in model.parameters()]
-    sums = torch.stack([p.reshape(len(p), -1).double().sum(1) for p in stacks], dim=1).tolist()
-    own = [tuple(p.shape) for p in stacks], sums, model._trained, model._common_start, model._data_seed
+def from_every_rank(own: Any) -> list[Any]:
+    "The value of each rank, or just `own` if there is no process group."
+    if not dist.is_initialized():
+        return [own]
     everyone: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(everyone, own)
-    shapes, sums_by_rank, trained, common, seeds = zip(*everyone, strict=True)
+    return everyone
+
+
+def compare_ranks(stacks: list[Tensor]) -> tuple[bool, bool]:
+    "Whether all members of all ranks are equal, and whether the ranks hold the same members. They must fit together."
+    sums = torch.stack([p.detach().cpu().reshape(len(p), -1).double().sum(1) for p in stacks], dim=1).tolist()
+    shapes, by_rank = zip(*from_every_rank(([tuple(p.shape) for p in stacks], sums)), strict=True)
     if any(each != shapes[0] for each in shapes):
         counts = [each[0][0] for each in shapes]
         raise ValueError(f"Every rank must hold as many members, of the same shapes. The ranks hold {counts} members.")
-    equal = all(row == sums_by_rank[0][0] for rows in sums_by_rank for row in rows)
-    model._trained, model._data_seed = any(trained), seeds[0]
-    model._common_start = equal or (all(trained) and all(common))
-    return all(each == sums_by_rank[0] for each in sums_by_rank) and not equal
+    return all(row == by_rank[0][0] for rows in by_rank for row in rows), all(each == by_rank[0] for each in by_rank)
+
+# %% ../../nbs/api/ensemble/ranks.ipynb #11201f6c
+def _has_own_files(learn: Any) -> bool:
+    # An export keeps these stand-ins, and lr_find keeps its file in a folder that is this process's own.
+    return learn.model.across_ranks and dist.get_rank() > 0 and not in_lr_find(learn)
+
+
+def _with_own_file(learn: Any, method: Any, file: Any, **kwargs: Any) -> Any:
+    is_renamed = _has_own_files(learn) and isinstance(file, str | Path)
+    return method(f"{file}.rank{dist.get_rank()}" if is_renamed else file, **kwargs)
+
+
+def _export_own_file(learn: Any, export: Any, fname: Any = "export.pkl", **kwargs: Any) -> Any:
+    own = Path(fname).with_stem(f"{Path(fname).stem}.rank{dist.get_rank()}") if _has_own_files(learn) else fname
+    return export(own, **kwargs)
 
 
 @contextmanager
-def spread_over_ranks(learn: Any, model: DataParallelEnsembleModule) -> Iterator[None]:
-    "Let the ensembles of all ranks act as one. The process group must exist."
-    if model._ranks is not None:
-        raise RuntimeError("This Learner is already inside a distributed context.")
-    are_copies = _agree_on_start(model)
-    if are_copies and not any(isinstance(cb, MemberAveraging) and cb.sync_start for cb in learn.cbs):
-        message = "Every rank holds the same members. For different ones, seed each rank differently."
-        warnings.warn(message, stacklevel=1)
+def as_a_single_process(learn: Any) -> Iterator[None]:
+    "Have fastai neither gather each batch's loss from all ranks, nor save on rank 0 alone. Each rank has its own files."
     with ExitStack() as stack:
-        stack.enter_context(override_attribute(model, "_ranks", (dist.get_rank(), dist.get_world_size())))
-        stack.enter_context(_as_a_single_process())
-        stack.enter_context(learn.added_cbs(_SpreadCallback()))
-        for name in ("save", "load"):
-            stack.enter_context(override_attribute(learn, name, partial(_with_own_file, learn, getattr(learn, name))))
+        stack.callback(os.environ.update, {k: os.environ.pop(k) for k in ("WORLD_SIZE", "RANK") if k in os.environ})
+        for name, wrapper in {"save": _with_own_file, "load": _with_own_file, "export": _export_own_file}.items():
+            stack.enter_context(override_attribute(learn, name, partial(wrapper, learn, getattr(learn, name))))
         yield

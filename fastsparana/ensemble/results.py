@@ -5,24 +5,28 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/ensemble/results.ipynb #2b4ad381
+# %% ../../nbs/api/ensemble/results.ipynb #8d733bc1
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
 
 import pandas as pd
 import torch
+from fastai.callback.core import GatherPredsCallback
 from fastai.learner import Learner
+from fastai.torch_core import nested_reorder
 from fastcore.basics import patch
 from torch import Tensor
 
 import fastsparana.ensemble.plain  # noqa: F401  (adds Learner.member and Learner.averaged)
-from fastsparana.core.overrides import override_attribute
+from fastsparana.averaging.soups import greedy_choice
+from fastsparana.core.learner.passes import side_pass, side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import members_first
 from fastsparana.ensemble.training.loaders import as_fastai_loader, held_out_folds
+from fastsparana.ensemble.training.loss import loss_of_one_model
 
-# %% ../../nbs/api/ensemble/results.ipynb #2f5556bb
+# %% ../../nbs/api/ensemble/results.ipynb #c13a14ab
 @contextmanager
 def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
     "The `EnsembleCallback` of `learn`, which a bare Learner has only inside the block."
@@ -31,24 +35,6 @@ def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
         if ensemble_callback_of(learn) is None:
             stack.enter_context(learn.added_cbs(EnsembleCallback()))
         yield cast(EnsembleCallback, ensemble_callback_of(learn))
-
-
-@contextmanager
-def _quietly(learn: Learner) -> Iterator[None]:
-    "Run a validation with no progress bar, no tracker, and no change to the record of the last fit."
-    with ExitStack() as stack:
-        stack.enter_context(learn.removed_cbs([cb for cb in learn.cbs if hasattr(type(cb), "_only_train_loop")]))
-        if "progress" in vars(learn):
-            stack.enter_context(learn.removed_cbs([learn.progress]))
-        recorded = vars(learn.recorder) if "recorder" in vars(learn) else {}
-        stack.callback(recorded.update, dict(recorded))
-        yield
-
-
-def _hyperparameters(callback: EnsembleCallback) -> dict[str, list[float]]:
-    return {
-        name: each.tolist() for name, each in {"lr": callback._lrs, "wd": callback._wds}.items() if each is not None
-    }
 
 
 def _best_first(scores: pd.DataFrame, monitor: str, maximize: bool | None) -> tuple[list[int], int]:
@@ -62,29 +48,29 @@ def _best_first(scores: pd.DataFrame, monitor: str, maximize: bool | None) -> tu
         raise ValueError(f"No member has a {monitor}: all have diverged, or there is no validation data.")
     return ranked, 1 if maximize else -1
 
-# %% ../../nbs/api/ensemble/results.ipynb #afa655c0
+# %% ../../nbs/api/ensemble/results.ipynb #b90dd7be
 @patch
 def member_history(self: Learner) -> pd.DataFrame:
     "A row for each epoch of the last fit and each member, with its mean training loss, validation loss and metrics."
     n, callback = ensemble_in(self, "member_history").world_size, ensemble_callback_of(self)
-    if callback is None or not callback._epochs:
+    if callback is None or not callback.epoch_records():
         raise ValueError("There is no history yet. Fit a Learner that has an EnsembleCallback first.")
-    rows = [
-        {"epoch": epoch, "member": range(n)} | _hyperparameters(callback) | each for epoch, each in callback._epochs
-    ]
+    settings = callback.hyperparameters()
+    rows = [{"epoch": epoch, "member": range(n)} | settings | each for epoch, each in callback.epoch_records()]
     return pd.concat(map(pd.DataFrame, rows), ignore_index=True)
 
-# %% ../../nbs/api/ensemble/results.ipynb #f1690743
+# %% ../../nbs/api/ensemble/results.ipynb #c86c533e
 @patch
 def member_scores(
     self: Learner,
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> pd.DataFrame:
     "The loss and the metrics of each member as it is now. A diverged member's are NaN."
-    with _adapted(self, "member_scores") as callback, _quietly(self):
-        self.validate(dl=dl)
-        columns = callback._scores.columns() if callback._scores else {}
-        return pd.DataFrame(_hyperparameters(callback) | columns).rename_axis("member")
+    with _adapted(self, "member_scores") as callback, side_pass(self, dl) as steps:
+        for _ in steps:
+            pass
+        columns = callback.scores.columns() if callback.scores else {}
+        return pd.DataFrame(callback.hyperparameters() | columns).rename_axis("member")
 
 # %% ../../nbs/api/ensemble/results.ipynb #22baecd9
 @patch
@@ -97,7 +83,7 @@ def best_member(
     "A plain `Learner` over the member that scores best. Its `members` attribute says which that is."
     return self.member(_best_first(self.member_scores(dl), monitor, maximize)[0][0])
 
-# %% ../../nbs/api/ensemble/results.ipynb #273a8d11
+# %% ../../nbs/api/ensemble/results.ipynb #4ba722ea
 @patch
 def greedy_soup(
     self: Learner,
@@ -109,32 +95,27 @@ def greedy_soup(
     "A plain `Learner` over the mean weights of the members that help. Its `members` attribute lists them."
     ranked, sign = _best_first(self.member_scores(dl), monitor, maximize)
 
-    def score(soup: Learner) -> float:
-        with _quietly(soup):
-            names = ["valid_loss", *(metric.name for metric in soup.metrics)]
-            return sign * dict(zip(names, soup.validate(dl=dl), strict=True))[monitor]
+    def soup_of(members: list[int]) -> Learner:
+        return self.averaged(members, bn_batches) if len(members) > 1 else self.member(members[0])
 
-    best = self.member(ranked[0])
-    best_score = score(best)
-    for i in ranked[1:]:
-        soup = self.averaged([*best.members, i], bn_batches)
-        if (soup_score := score(soup)) >= best_score:
-            best, best_score = soup, soup_score
-    return best
+    return greedy_choice(ranked, soup_of, lambda soup: sign * side_scores(soup, dl)[monitor])
 
-# %% ../../nbs/api/ensemble/results.ipynb #f5aeb0a0
+# %% ../../nbs/api/ensemble/results.ipynb #942e0c1b
 def _predictions(learn: Learner, user: str, ds_idx: int, dl: Any) -> tuple[Tensor, Any]:
-    with _adapted(learn, user) as callback, override_attribute(callback, "_outputs", []), _quietly(learn):
-        dl = as_fastai_loader(learn.dls[ds_idx]).new(shuffle=False, drop_last=False) if dl is None else dl
-        if hasattr(dl, "get_idxs"):
-            dl = dl.new(shuffle=False, drop_last=False) if dl.drop_last else dl
-            indices = list(dl.get_idxs())
-            dl = dl.new(get_idxs=indices.copy)
-        targets = Learner.get_preds(learn, dl=dl)[1]
-        outputs: Any = callback._outputs
-        activation = getattr(callback._loss.lossfn, "activation", None) or torch.as_tensor
-    predictions = torch.stack([activation(each) for each in members_first(torch.cat(outputs))], dim=1)
-    return predictions[torch.tensor(indices).argsort()] if hasattr(dl, "get_idxs") else predictions, targets
+    dl = as_fastai_loader(learn.dls[ds_idx]).new(shuffle=False, drop_last=False) if dl is None else dl
+    order = None
+    if hasattr(dl, "get_idxs"):
+        dl = dl.new(shuffle=False, drop_last=False) if dl.drop_last else dl
+        indices = list(dl.get_idxs())
+        dl, order = dl.new(get_idxs=indices.copy), torch.tensor(indices).argsort()
+    gather = GatherPredsCallback()
+    with _adapted(learn, user) as callback, learn.added_cbs(gather), side_pass(learn, dl) as steps:
+        outputs = torch.cat([callback.members_output.cpu() for _ in steps])
+        gather.after_validate()
+        targets = gather.all_tensors()[1]
+        activation = getattr(loss_of_one_model(learn.loss_func), "activation", None) or torch.as_tensor
+    results = torch.stack([activation(each) for each in members_first(outputs)], dim=1), targets
+    return results if order is None else nested_reorder(results, order)
 
 # %% ../../nbs/api/ensemble/results.ipynb #afa6257e
 @patch
@@ -146,7 +127,7 @@ def member_preds(
     "Like `get_preds`, with each member's predictions: `(items, n, ...)`, and the targets."
     return _predictions(self, "member_preds", ds_idx, dl)
 
-# %% ../../nbs/api/ensemble/results.ipynb #04bd800c
+# %% ../../nbs/api/ensemble/results.ipynb #20b55e3c
 @patch
 def disagreement(
     self: Learner,
@@ -154,7 +135,7 @@ def disagreement(
     dl: Any = None,  # The data to predict on
 ) -> Tensor:
     "For each item, the standard deviation of the live members' predictions, as a root mean square over the outputs."
-    predictions, diverged = _predictions(self, "disagreement", ds_idx, dl)[0], self.model.diverged
+    predictions, diverged = _predictions(self, "disagreement", ds_idx, dl)[0], set(self.model.diverged)
     live = predictions[:, [i for i in range(self.model.world_size) if i not in diverged]]
     return live.float().var(1, correction=0).reshape(len(live), -1).mean(1).sqrt()
 
@@ -166,16 +147,16 @@ def _training_items(learn: Learner) -> Iterator[Any]:
     with loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else ExitStack():
         yield loader
 
-# %% ../../nbs/api/ensemble/results.ipynb #eb696ecb
+# %% ../../nbs/api/ensemble/results.ipynb #cd79dd31
 @patch
 def member_folds(self: Learner) -> Tensor:
     "For each training item, the member that never trains on it."
     model, callback = ensemble_in(self, "Cross-validation"), ensemble_callback_of(self)
-    if callback is None or callback._data != "kfold":
+    if callback is None or callback.mode != "kfold":
         raise ValueError('Folds and out-of-fold results need data="kfold".')
-    if model._across_ranks:
+    if model.across_ranks:
         raise ValueError("Each rank has only some of the folds. Use a Learner over learn.model.gathered().")
-    return held_out_folds(as_fastai_loader(self.dls.train).n, model.world_size, model._data_seed)
+    return held_out_folds(as_fastai_loader(self.dls.train).n, model.world_size, model.data_position()[0])
 
 # %% ../../nbs/api/ensemble/results.ipynb #3eff727c
 @patch

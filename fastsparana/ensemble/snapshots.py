@@ -5,33 +5,66 @@
 # %% auto #0
 __all__ = ['FGECallback']
 
-# %% ../../nbs/api/ensemble/snapshots.ipynb #c90f98f3
+# %% ../../nbs/api/ensemble/snapshots.ipynb #4b72d275
 import math
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.schedule import ParamScheduler
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastsparana.averaging.trajectory import check_start, first_averaged_epoch, rates_in_proportion
-from fastsparana.core.learner.attached import AttachedCallback
-from fastsparana.core.learner.dispatch import in_lr_find
-from fastsparana.core.members import ensemble_of
+from fastsparana.core import torch_internals
+from fastsparana.core.learner import orders
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.core.overrides import override_forward
 from fastsparana.ensemble.engine.batches import map_tensors, member_outputs, stack_members
 from fastsparana.ensemble.engine.slots import Slots
+from fastsparana.ensemble.engine.stacking import copy_with
+from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.training.loss import loss_of_one_model
 from fastsparana.ensemble.training.predictions import mean_prediction
 
-# %% ../../nbs/api/ensemble/snapshots.ipynb #1f247457
-class FGECallback(AttachedCallback):
+# %% ../../nbs/api/ensemble/snapshots.ipynb #b61b15d0
+def _unshared(model: nn.Module) -> nn.Module:
+    "A copy of the modules of `model` over the same storage, so that no other thread meets a snapshot in them."
+    # Hooks must fire on the model itself, and an ensemble makes other threads wait.
+    if not isinstance(model, DataParallelEnsembleModule) and not any(
+        map(torch_internals.forward_hooks, model.modules())
+    ):
+        with suppress(TypeError, RuntimeError):  # what `deepcopy` raises for a lock or a file, say
+            return copy_with(model, lambda _, tensor: tensor.detach())
+    return model
+
+
+def _outputs_of(snapshots: list[dict[str, Tensor]], model: nn.Module, forward: Callable[[], Any]) -> list[Any]:
+    "The result of `forward` while `model` holds each snapshot."
+    with model.runner.lock if isinstance(model, DataParallelEnsembleModule) else nullcontext():
+        slots, outputs = Slots(model), []
+        names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
+
+        def run_each() -> None:
+            for snapshot in snapshots:
+                stored = [snapshot.get(names.get(id(t), ""), t).to(t).detach() for t in slots.tensors]
+                slots.put(
+                    [new.requires_grad_(own.requires_grad) for new, own in zip(stored, slots.tensors, strict=True)]
+                )
+                outputs.append(forward())
+            slots.put(slots.tensors)
+
+        slots.guarded(run_each)
+    return outputs
+
+# %% ../../nbs/api/ensemble/snapshots.ipynb #e262a1f9
+class FGECallback(ScopedCallback):
     "Cycle the learning rate, snapshot the weights at each low point, and predict with all snapshots."
 
-    order = ParamScheduler.order + 5
+    order = orders.SNAPSHOTS
 
     def __init__(
         self,
@@ -64,12 +97,11 @@ class FGECallback(AttachedCallback):
             ]
         return self._kept
 
-    def _join(self) -> None:
-        self._replace("export", self._export)
+    def on_join(self) -> None:
+        self.replace_on_learner("export", self._export)
 
-    def _leave(self) -> None:
+    def on_leave(self) -> None:
         self._kept = self.snapshots
-        super()._leave()
 
     def _export(self, *args: Any, **kwargs: Any) -> Any:
         # An export drops the optimizer, which holds the snapshots of a loaded checkpoint.
@@ -119,20 +151,29 @@ class FGECallback(AttachedCallback):
 
     @contextmanager
     def during_validate(self) -> Iterator[None]:
+        model, snapshots = unwrapped(self.learn.model), self.snapshots
         with ExitStack() as stack:
-            if self.snapshots:
-                stack.enter_context(override_forward(self.learn.model, partial(self._predict, self.snapshots)))
+            if snapshots:
+                predict = partial(self._predict, snapshots, model, _unshared(model), threading.get_ident())
+                stack.enter_context(override_forward(model, predict))
             yield
 
-    def _predict(self, snapshots: list[dict[str, Tensor]], forward: Callable[..., Any], *inputs: Any) -> Any:
-        model, outputs = self.learn.model, []
-        slots = Slots(model)
-        names = {id(t): name for name, t in (*model.named_parameters(), *model.named_buffers())}
-        for snapshot in snapshots:
-            with slots.holding([snapshot.get(names.get(id(t), ""), t).to(t) for t in slots.tensors]):
-                outputs.append(forward(*map_tensors(torch.clone, inputs)))
-        loss_func, ensemble = loss_of_one_model(self.learn.loss_func), ensemble_of(model)
-        if ensemble is None:
+    def _predict(
+        self,
+        snapshots: list[dict[str, Tensor]],
+        model: nn.Module,
+        stand_in: nn.Module,
+        thread: int,
+        forward: Callable[..., Any],
+        *inputs: Any,
+        **keywords: Any,
+    ) -> Any:
+        if threading.get_ident() != thread:  # Another thread calls the model itself, and not the Learner.
+            return forward(*inputs, **keywords)
+        call = forward if stand_in is model else stand_in.forward
+        outputs = _outputs_of(snapshots, stand_in, lambda: call(*map_tensors(torch.clone, inputs), **keywords))
+        loss_func = loss_of_one_model(self.learn.loss_func)
+        if not isinstance(model, DataParallelEnsembleModule):
             return mean_prediction(stack_members(outputs, Tensor), loss_func)
-        by_member = zip(*(member_outputs(output, ensemble.world_size) for output in outputs), strict=True)
+        by_member = zip(*(member_outputs(output, model.world_size) for output in outputs), strict=True)
         return stack_members([mean_prediction(stack_members(each, Tensor), loss_func) for each in by_member], Tensor)

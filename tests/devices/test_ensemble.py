@@ -5,12 +5,13 @@ from functools import partial
 import pytest
 import torch
 from fastai.basics import SGD, Callback, accuracy, load_learner, set_seed
-from fastai.callback.all import GradientClip
+from fastai.callback.all import GradientAccumulation, GradientClip
 from torch import nn
 
 from fastsparana.ensemble.averaging import AvgGradientsCallback, AvgWeightsCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.snapshots import FGECallback
+from fastsparana.pruning.penalty import L1Callback
 from fastsparana.sparse.layers import SparseLinear
 from tests.ensemble import support
 from tests.ensemble.support import MODELS, SeenBatches, alone, assert_same_weights, floats, normed_mlp, together
@@ -122,6 +123,20 @@ def test_mixed_precision_moves_members_as_float32_does(make_dls, name, precision
     assert error < (0.05 if precision == "to_fp16" else 0.25) * (weights_of(solo.model) - start).norm()
 
 
+@pytest.mark.filterwarnings("ignore:Diverged")
+@pytest.mark.parametrize("cbs", [list, lambda: [L1Callback(1e-3), GradientAccumulation(16)]], ids=["plain", "penalty"])
+def test_a_wild_rate_does_not_cost_another_member_in_fp16(make_dls, cbs):
+    dls = make_dls(size=64)
+
+    def first_member_beside(lr):
+        set_seed(0)
+        learn = together(dls, n=2, lrs=[2**-7, lr], cbs=cbs()).to_fp16()
+        learn.fit(5)
+        return learn.model.member_model(0)
+
+    assert_same_weights(first_member_beside(2**10), first_member_beside(2**-7), 1e-3)
+
+
 @pytest.mark.without_float64
 @pytest.mark.filterwarnings("ignore:load_learner")
 @pytest.mark.parametrize("cpu", [True, False])
@@ -166,8 +181,11 @@ STEADY = {
 
 @pytest.mark.parametrize(
     ("name", "case"),
-    [*(("tabular", case) for case in STEADY), *((name, "shared") for name in ("mlp", "lstm", "transformer", "sparse"))]
-    + [("mlp", "fp16"), ("sparse", "mean")],
+    [
+        *(("tabular", case) for case in STEADY),
+        *((name, "shared") for name in ("mlp", "lstm", "transformer", "sparse")),
+        *(("mlp", "fp16"), ("sparse", "mean")),
+    ],
 )
 def test_a_steady_step_waits_no_more_than_a_plain_learners(make_dls, count_waits, name, case):
     modelfn, inputs = ALL_MODELS[name]

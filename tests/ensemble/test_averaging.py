@@ -118,7 +118,7 @@ def test_a_diverged_member_is_left_out_of_every_average(name):
 def test_members_are_synced_once_and_only_before_training():
     learn = together(make_dls(), data="shuffle", cbs=AvgWeightsCallback(every=1000))
     learn.get_preds()
-    assert not learn.model._members_equal()
+    assert not learn.model.members_equal()
     with warnings.catch_warnings(action="error", category=UserWarning):
         learn.fit(1)
         trained = learn.model.member_model(1)

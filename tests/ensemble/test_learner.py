@@ -284,7 +284,7 @@ def test_the_stored_checkpoint_still_loads():
     learn = stored_learner()
     learn.model_dir = STORED
     learn.load("ensemble_v1", weights_only=True)
-    assert learn.model._trained and learn.model._data_epochs == 1 and len(learn.fge.snapshots) == 1
+    assert learn.model.is_trained and learn.model.data_position()[1] == 1 and len(learn.fge.snapshots) == 1
     expected = torch.load(STORED / "ensemble_v1.pth", weights_only=False)["model"]["stacked.weight"]
     assert torch.equal(learn.model.stacked.weight, expected)
     learn.fit(2, start_epoch=1)

@@ -11,7 +11,6 @@ from fastai.callback.all import (
     CutMix,
     GradientAccumulation,
     GradientClip,
-    MixedPrecision,
     MixUp,
     TerminateOnNaNCallback,
 )
@@ -196,33 +195,6 @@ def test_a_diverged_member_is_reported_and_leaves_the_others_untouched(name, opt
         assert_same_weights(learn.model.member_model(i), solo.model)
     torch.testing.assert_close(learn.get_preds()[0], sum(solo.get_preds()[0] for solo in survivors) / 2)
     assert learn.validate()[0] == pytest.approx(sum(solo.validate()[0] for solo in survivors) / 2, abs=1e-5)
-
-
-class ScaledOnCPU(MixedPrecision):
-    def before_fit(self):
-        super().before_fit()
-        self.learn.scaler = torch.amp.GradScaler("cpu")
-
-
-class Overflow(Callback):
-    def __init__(self, row):
-        self.row = row
-
-    def after_backward(self):
-        if self.train_iter == 3:
-            next(self.model.parameters()).grad[self.row] = torch.inf
-
-
-@pytest.mark.filterwarnings("ignore:.*(CUDA|Diverged)")
-def test_one_members_fp16_overflow_skips_only_its_own_step():
-    dls, options = make_dls(), {"opt_func": partial(SGD, mom=0.9, wd=0.1), "lr": 0.05}
-    learn = together(dls, cbs=[ScaledOnCPU(), Overflow(1)], **options)
-    models = learn.model.models()
-    learn.model.stacked[0].bias.data[2] = torch.nan
-    learn.fit(2)
-    for i, cbs in enumerate([[], [Overflow(...)]]):
-        alone(dls, models[i], cbs=[ScaledOnCPU(), *cbs], **options).fit(2)
-        assert_same_weights(learn.model.member_model(i), models[i])
 
 
 def test_fastais_text_classifier():

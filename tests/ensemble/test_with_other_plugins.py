@@ -88,9 +88,9 @@ def test_dropout_callbacks_give_each_member_its_own_masks(callback, backend):
     learn = together(make_dls(), n=2, backend=backend)
     learn.model.sync_members()
     learn.fit(1)
-    assert learn.model._members_equal()
+    assert learn.model.members_equal()
     learn.fit(1, cbs=callback(0.4))
-    assert not learn.model._members_equal()
+    assert not learn.model.members_equal()
 
 
 @pytest.mark.parametrize("data", ["shared", "own_source"])

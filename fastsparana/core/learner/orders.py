@@ -5,11 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/orders.ipynb #0feb31a9
+# %% ../../../nbs/api/core/learner/orders.ipynb #c5494deb
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.training import GradientAccumulation
-from fastai.learner import Recorder
 
 # Every other callback starts from rank 0's state.
 SAME_STATE = TrainEvalCallback.order - 90
@@ -31,8 +30,6 @@ SBP = Callback.order
 PENALTY = Callback.order + 1
 # Both see real steps only, and gradients that are not yet unscaled or clipped.
 AVERAGE_GRADIENTS = SPLIT_BATCHES = GradientAccumulation.order + 1
-# The ranks agree on an epoch's log before it is written.
-SPREAD = Recorder.order - 1
 # They have the last word on the rate, after the schedulers and the trackers.
 RUNNING_AVERAGE = SNAPSHOTS = ParamScheduler.order + 5
 # Its scopes are the innermost, so other callbacks see the weights once they are restored.

@@ -5,20 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #12b49c31
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #62074d07
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsparana.core.members import StackedMembers
-from fastsparana.core.overrides import override_attribute
+from fastsparana.core import torch_internals
 from fastsparana.ensemble.engine.batches import (
     MemberBatch,
     leaves,
@@ -35,30 +34,12 @@ from fastsparana.ensemble.engine.stacking import Attributes, set_attribute
 
 LARGE_WEIGHT = 30_000  # entries in one member
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #b4f0058f
-_ELEMENTWISE = {
-    getattr(owner, name)
-    for owner in (F, torch, Tensor)
-    for name in (
-        *(
-            "relu",
-            "relu_",
-            "relu6",
-            "leaky_relu",
-            "elu",
-            "selu",
-            "celu",
-            "gelu",
-            "silu",
-            "mish",
-            "softplus",
-            "softsign",
-        ),
-        *("tanh", "sigmoid", "hardtanh", "hardswish", "hardsigmoid", "dropout", "sin", "cos", "exp", "abs", "square"),
-        *("add", "add_", "sub", "mul", "div", "neg", "clamp", "__rsub__"),
-    )
-    if hasattr(owner, name)
-}
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #6a5c89f6
+_ELEMENTWISE_NAMES = """
+    relu relu_ relu6 leaky_relu elu selu celu gelu silu mish softplus softsign tanh sigmoid hardtanh hardswish hardsigmoid
+    dropout sin cos exp abs square add add_ sub mul div neg clamp __rsub__
+""".split()  # noqa: SIM905
+_ELEMENTWISE = {getattr(owner, name, None) for owner in (F, torch, Tensor) for name in _ELEMENTWISE_NAMES}
 
 
 class _Perceptron(TorchFunctionMode):
@@ -82,41 +63,42 @@ class _Perceptron(TorchFunctionMode):
         return result
 
 
-def _check_attributes(snapshot: Snapshot) -> None:
-    for path, name in snapshot.take_changes():
+def _restore_unchanged(slots: Slots, tensors: Sequence[Tensor]) -> None:
+    if slots.reassigned(tensors):
+        raise NotImplementedError("forward assigns a new tensor to a buffer")
+    for path, name in slots.restore():
         raise NotImplementedError(f"forward changes the attribute {f'{path}.{name}'.lstrip('.')}")
 
 
-def run_perceptron(slots: Slots, x: Tensor, snapshot: Snapshot, n: int) -> Tensor:
+def run_perceptron(slots: Slots, x: Tensor, n: int) -> Tensor:
     "The members' outputs for a `(batch, features)` matrix or a `MemberBatch` of them. Raises if that cannot be done."
     x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(n, -1, -1)
     x = x.clone(memory_format=torch.contiguous_format)
-    with slots.holding(slots.tensors), _Perceptron(x, slots.tensors) as perceptron:
+    with _Perceptron(x, slots.tensors) as perceptron:
         output = slots.root(x)
-        if id(output) not in perceptron.activations or slots.reassigned(slots.tensors):
-            raise NotImplementedError("the model is not a perceptron")
-    _check_attributes(snapshot)
+    if id(output) not in perceptron.activations:
+        raise NotImplementedError("the model is not a perceptron")
+    _restore_unchanged(slots, slots.tensors)
     return output.permute(2, 0, 1)
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #a699ab2f
-def run_vmap(slots: Slots, inputs: Any, snapshot: Snapshot, with_rules: bool) -> Any:
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #bb369d17
+def run_vmap(slots: Slots, inputs: Any, with_rules: bool) -> Any:
     "The members' outputs for `inputs`, a pair of arguments and keywords. Raises if the model cannot be batched."
 
     def forward(tensors: Sequence[Tensor], own_inputs: Any) -> Any:
         autocast = torch.is_autocast_enabled(slots.tensors[0].device.type)
-        with slots.holding(tensors), BatchingRules(autocast) if with_rules or autocast else nullcontext():
-            output = slots.root(*own_inputs[0], **own_inputs[1])
-            if slots.reassigned(tensors):
-                raise NotImplementedError("forward assigns a new tensor to a buffer")
+        slots.put(tensors)
+        with BatchingRules(autocast) if with_rules or autocast else nullcontext():
+            output = call_tree(slots, own_inputs)
+        _restore_unchanged(slots, tensors)
         return output
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
         output = vmap_members(forward, slots.tensors, inputs, len(slots.tensors[0]))
-    _check_attributes(snapshot)
     return map_tensors(members_first, output)
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #6afb2950
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #5643e53b
 class _Rows(torch.autograd.Function):
     "`unbind` whose rows may get sparse gradients."
 
@@ -151,17 +133,12 @@ def _accumulating_rows(stack: Tensor) -> list[Tensor]:
 
 
 def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]:
-    tables = {id(t) for m in slots.modules.values() if vars(m).get("sparse") is True for t in m._parameters.values()}
+    with_sparse_gradients = [module for module in slots.modules.values() if vars(module).get("sparse") is True]
+    tables = {id(t) for module in with_sparse_gradients for t in module.parameters(recurse=False)}
 
     def rows(stack: Tensor) -> Sequence[Tensor]:
-        hooked = stack._backward_hooks or stack._post_accumulate_grad_hooks
-        if (
-            accumulate
-            and stack.requires_grad
-            and stack.is_leaf
-            and stack.numel() >= LARGE_WEIGHT * len(stack)
-            and not hooked
-        ):
+        is_large = accumulate and stack.requires_grad and stack.is_leaf and stack.numel() >= LARGE_WEIGHT * len(stack)
+        if is_large and not (torch_internals.tensor_hooks(stack) or torch_internals.post_accumulate_grad_hooks(stack)):
             return _accumulating_rows(stack)
         if id(stack) in tables:
             return _Rows.apply(stack)
@@ -173,14 +150,14 @@ def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]
     return list(zip(*map(rows, slots.tensors), strict=True))
 
 
-@contextmanager
-def _lent_to(model: StackedMembers, slots: Slots, member: int, tensors: Sequence[Tensor]) -> Iterator[None]:
-    with slots.holding(tensors), override_attribute(model, "running_member", member):
-        yield
+def _lend(slots: Slots, member: int, tensors: Sequence[Tensor], attributes: Attributes) -> None:
+    slots.put(tensors)
+    vars(slots.model)["running_member"] = member
+    for (path, name), value in attributes.items():
+        set_attribute(slots.modules[path], name, value)
 
 
 def for_each_member(
-    model: StackedMembers,
     slots: Slots,
     attributes: list[Attributes],
     work: Callable[[int], Any],
@@ -188,67 +165,70 @@ def for_each_member(
 ) -> list[Any]:
     "`work(i)` while the tree is lent to member `i`. What that changes in buffers and attributes is kept for the member."
     rows = _rows_of(slots) if rows is None else rows
-    snapshot, results, replaced = Snapshot(slots), [], []
-    for member, tensors in enumerate(rows):
-        with _lent_to(model, slots, member, tensors), ExitStack() as stack:
-            for (path, name), value in attributes[member].items():
-                module = slots.modules[path]
-                if not snapshot.watches(path):
-                    stack.enter_context(override_attribute(module, name, value))
-                else:
-                    set_attribute(module, name, value)
-            try:
-                results.append(work(member))
-            finally:
-                unwatched = {key: value for key, value in attributes[member].items() if not snapshot.watches(key[0])}
-                attributes[member] = unwatched | snapshot.take_changes()
-            replaced.append(slots.reassigned(tensors))
+    results, replaced = [], []
+    for member, (tensors, own) in enumerate(zip(rows, attributes, strict=True)):
+        _lend(slots, member, tensors, own)
+        results.append(work(member))
+        replaced.append(slots.reassigned(tensors))
+        changes = slots.restore()
+        as_in_tree = {key: value for key, value in own.items() if vars(slots.modules[key[0]]).get(key[1]) is value}
+        attributes[member] = as_in_tree | changes
     if any(replaced):
         for at in {at for each in replaced for at in each} & slots.buffers:
             slots.tensors[at] = torch.stack([new.get(at, old[at]) for new, old in zip(replaced, rows, strict=False)])
-        slots.put(slots.tensors)
+        slots.restore()
     return results
 
 
-def call_member(root: nn.Module, inputs: Any, member: int) -> Any:
-    args = [map_tensors(torch.clone, member_value(each, member)) for each in inputs[0]]
-    return root(
-        *args, **{name: map_tensors(torch.clone, member_value(each, member)) for name, each in inputs[1].items()}
-    )
+def member_inputs(inputs: Any, member: int) -> Any:
+    "One member's own copy of a pair of arguments and keywords."
+    args, kwargs = inputs
+    own = [member_value(each, member) for each in args], {name: member_value(v, member) for name, v in kwargs.items()}
+    return map_tensors(torch.clone, own)
 
 
-def run_loop(
-    model: StackedMembers, slots: Slots, attributes: list[Attributes], inputs: Any, accumulate: bool = False
-) -> Any:
+def call_tree(slots: Slots, inputs: Any) -> Any:
+    return slots.root(*inputs[0], **inputs[1])
+
+
+def run_loop(slots: Slots, attributes: list[Attributes], inputs: Any, accumulate: bool = False) -> Any:
     "The members' outputs, one after another. With `accumulate`, large weights get gradients from `backward` alone."
-    work = partial(call_member, slots.root, inputs)
-    return stack_members(for_each_member(model, slots, attributes, work, _rows_of(slots, accumulate)), Tensor)
+    rows = _rows_of(slots, accumulate)
+    outputs = for_each_member(slots, attributes, lambda i: call_tree(slots, member_inputs(inputs, i)), rows)
+    return stack_members(outputs, Tensor)
 
-# %% ../../../nbs/api/ensemble/engine/backends.ipynb #0a393c66
+# %% ../../../nbs/api/ensemble/engine/backends.ipynb #3f13b1f1
 class _MemberGraph(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, lend: Any, outputs: list[Tensor], tensors: Sequence[Tensor], *_: Tensor) -> Any:
-        ctx.parts = lend, outputs, tensors
+    def forward(ctx: Any, as_member: Any, outputs: list[Tensor], tensors: Sequence[Tensor], *_: Tensor) -> Any:
+        ctx.parts = as_member, outputs, tensors
         return tuple(output.detach() for output in outputs)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        lend, outputs, tensors = ctx.parts
-        with lend():
-            torch.autograd.backward(outputs, gradients)
+        as_member, outputs, tensors = ctx.parts
+        as_member(partial(torch.autograd.backward, outputs, gradients))
         return None, None, None, *(tensor.grad if tensor.requires_grad else None for tensor in tensors)
 
 
-def run_recomputing_loop(model: StackedMembers, slots: Slots, attributes: list[Attributes], inputs: Any) -> Any:
+def run_recomputing_loop(
+    slots: Slots, attributes: list[Attributes], inputs: Any, lock: AbstractContextManager[Any]
+) -> Any:
     "`run_loop` for a model that runs part of its forward pass again in the backward pass."
     rows = _rows_of(slots)
     detached = [[t.detach().requires_grad_() if t.requires_grad else t for t in row] for row in rows]
 
+    def as_member(member: int, work: Callable[[], None]) -> None:
+        with lock:
+            slots.snapshot = Snapshot(slots.modules)
+            lend = partial(_lend, slots, member, detached[member], attributes[member])
+            slots.guarded(lambda: [step() for step in (lend, work, slots.restore)])
+
     def forward(member: int) -> Any:
-        output = call_member(slots.root, inputs, member)
+        output = call_tree(slots, member_inputs(inputs, member))
         tracked = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]
-        lend = partial(_lent_to, model, slots, member, detached[member])
-        hidden = iter(_MemberGraph.apply(lend, tracked, detached[member], *rows[member]) if tracked else ())
+        again = partial(as_member, member)
+        hidden = iter(_MemberGraph.apply(again, tracked, detached[member], *rows[member]) if tracked else ())
         return map_tensors(lambda t: next(hidden) if t.requires_grad else t, output)
 
-    return stack_members(for_each_member(model, slots, attributes, forward, detached), Tensor)
+    return stack_members(for_each_member(slots, attributes, forward, detached), Tensor)

@@ -59,7 +59,7 @@ def members_first(tensor: Tensor) -> Tensor:
     "A view of `(batch, n, ...)` as `(n, batch, ...)`, or back. A vector holds one scalar for each member."
     return plain(tensor).transpose(0, 1) if tensor.ndim > 1 else plain(tensor)
 
-# %% ../../../nbs/api/ensemble/engine/batches.ipynb #95a8549e
+# %% ../../../nbs/api/ensemble/engine/batches.ipynb #1fa19bd2
 def holds_one_each(value: Any) -> bool:
     "Whether `value` is a tuple with an entry for each member."
     if type(value) is tuple:
@@ -88,6 +88,11 @@ def check_count(value: Any, n: int, what: str) -> None:
             f"The {what} is a tuple of length {len(value)}, and the ensemble has {n} members. A plain tuple gives "
             f"each member its own {what}; use a list or a fastuple for one {what} that has several parts."
         )
+
+
+def one_each_marked(value: Any) -> Any:
+    "`value` as a `PerMember` if it is a tuple with an entry for each member, which takes a look at every entry to tell."
+    return PerMember(value) if type(value) is tuple and holds_one_each(value) else value
 
 
 def stacked_if_tuple(value: Any) -> Any:

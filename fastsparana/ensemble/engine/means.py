@@ -5,73 +5,57 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/means.ipynb #1a49b8a2
+# %% ../../../nbs/api/ensemble/engine/means.ipynb #c3d8ba66
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-PRUNING_MASK = "weight_kept"  # the buffer in which a pruned layer marks the weights that it still has
+from fastsparana.core import torch_internals
+from fastsparana.core.members import finite_members, per_member
+from fastsparana.core.weights import SparseWeights, Weight, weights_of
+from fastsparana.ensemble.ranks import gather_members
 
-# %% ../../../nbs/api/ensemble/engine/means.ipynb #52b42b55
-def per_member(vector: Tensor, like: Tensor) -> Tensor:
-    "`vector` shaped to broadcast along the member axis of `like`."
-    return vector.to(like.device).view(-1, *[1] * (like.ndim - 1))
-
-
-@torch.no_grad()
-def finite_members(stacks: Sequence[Tensor]) -> Tensor:
-    "For each member, whether its rows of `stacks` are free of NaN and infinity."
-    # A sum is one pass with no temporary. It overflows only for weights that have diverged anyway.
-    wide = [torch.promote_types(stack.dtype, torch.float32) for stack in stacks]
-    sums = [stack.reshape(len(stack), -1).sum(1, dtype=dtype) for stack, dtype in zip(stacks, wide, strict=True)]
-    return torch.stack(sums).isfinite().all(0)
-
-# %% ../../../nbs/api/ensemble/engine/means.ipynb #ff8e63a2
-def sparse_layers(tree: nn.Module) -> dict[str, Any]:
-    "The layers that store their weight as `values`, `crow_indices` and `col_indices`, by path."
-    return {path: m for path, m in tree.named_modules() if "crow_indices" in m._buffers and "values" in m._parameters}
+# %% ../../../nbs/api/ensemble/engine/means.ipynb #05ed118c
+_compared: WeakKeyDictionary[SparseWeights, tuple[list[Tensor], Any, bool]] = WeakKeyDictionary()
 
 
-def shares_pattern(layer: Any) -> bool:
-    return all(bool((indices == indices[0]).all()) for indices in (layer.crow_indices, layer.col_indices))
+def _stored_id(weight: Weight) -> int:
+    # During a batch DropConnect hides the parameter behind a masked copy.
+    return id(torch_internals.parameter_table(weight.holder)[weight.stored_name])
 
 
-def coordinates(layer: Any) -> Tensor:
-    "Where each member's values lie in the flattened matrix, as `(n, nnz)`."
-    entries = torch.arange(layer.values.shape[1], device=layer.values.device).expand_as(layer.values).contiguous()
-    rows = torch.searchsorted(layer.crow_indices.long(), entries, right=True) - 1
-    return rows * layer.matrix_shape[1] + layer.col_indices
+def _shares_pattern(layer: SparseWeights) -> bool:
+    "Comparing makes the host wait for the device, so the answer stands until one of the layer's buffers changes."
+    buffers = list(layer.buffers())  # They are kept, so that no other tensor takes their ids.
+    stamps = [(id(each), torch_internals.tensor_version(each)) for each in buffers]
+    if layer not in _compared or _compared[layer][1] != stamps:
+        positions = layer.positions()
+        _compared[layer] = buffers, stamps, bool((positions == positions[0]).all())
+    return _compared[layer][2]
 
-
-def set_union_mean(layer: Any, stacked_layer: Any, members: Sequence[int]) -> None:
-    "Make the plain sparse `layer` the mean of the members' matrices. Its pattern is the union of theirs."
-    union, places = coordinates(stacked_layer)[list(members)].unique(return_inverse=True)
-    values = stacked_layer.values.detach()[list(members)]
-    mean = values.new_zeros(len(union)).index_add_(0, places.flatten(), values.flatten()) / len(members)
-    n_rows, n_columns = layer.matrix_shape
-    crow = torch.searchsorted(union, torch.arange(n_rows + 1, device=union.device) * n_columns)
-    layer.load_state_dict(layer.state_dict() | {"values": mean, "crow_indices": crow, "col_indices": union % n_columns})
-
-# %% ../../../nbs/api/ensemble/engine/means.ipynb #5b20358d
+# %% ../../../nbs/api/ensemble/engine/means.ipynb #06aa2bcd
 class MemberMean:
-    "Takes means over the members of a stacked tree that have not diverged, on this rank or on all."
+    "Takes means over the members that have not diverged, on this rank or on all, without waiting for the device."
 
     def __init__(
-        self, tree: nn.Module, across_ranks: bool, weights: Tensor | None = None, usable: Tensor | None = None
+        self, model: nn.Module, across_ranks: bool, weights: Tensor | None = None, usable: Tensor | None = None
     ) -> None:
-        self.alive = finite_members(list(tree.parameters())) & (True if usable is None else usable)
-        self.all_alive = bool(self.alive.all())
+        self.alive = finite_members(list(model.parameters())) & (True if usable is None else usable)
         self.across_ranks = across_ranks
-        self._weights = self.alive.float() if weights is None else weights.to(self.alive.device) * self.alive
-        layers = [layer for layer in sparse_layers(tree).values() if across_ranks or not shares_pattern(layer)]
-        self._sparse = {id(layer.values): (coordinates(layer), layer.matrix_shape) for layer in layers}
-        pruned = [module for module in tree.modules() if module._buffers.get(PRUNING_MASK) is not None]
-        self._masks = {
-            id(m._parameters.get("values", m._parameters.get("weight"))): getattr(m, PRUNING_MASK) for m in pruned
-        }
+        self._surely_all_alive = self.alive.is_cpu and bool(self.alive.all())
+        self._weights = self.alive.float() if weights is None else weights * self.alive
+        self._sparse: dict[int, tuple[Tensor, tuple[int, int]]] = {}
+        self._masks: dict[int, Tensor] = {}
+        for weight in weights_of(model):
+            if weight.is_sparse and (across_ranks or not _shares_pattern(weight.module)):
+                self._sparse[_stored_id(weight)] = weight.module.positions(), weight.matrix_shape
+            if weight.mask is not None:
+                self._masks[_stored_id(weight)] = weight.mask
 
     def __call__(self, owners: Sequence[Tensor], stacks: Sequence[Tensor]) -> list[Tensor]:
         "The mean of each stack, which has the layout of its owner. It broadcasts to the stack."
@@ -79,19 +63,20 @@ class MemberMean:
         totals = [self._total(owner, stack) for owner, stack in pairs] + [self._weights.sum()]
         if self.across_ranks:
             totals = _sum_over_ranks(totals)
-        means, has_weight = [], bool(totals[-1] > 0)
+        means, has_weight = [], totals[-1] > 0
         for (owner, stack), total in zip(pairs, totals, strict=False):
             if id(owner) in self._sparse or id(owner) in self._masks:
                 # A weight is averaged over the members that have it. Counting the others as zero would shrink it each time.
                 sums, holders = total[:, self._sparse[id(owner)][0]] if id(owner) in self._sparse else total
                 means.append(torch.where((holders > 0) & self._masks.get(id(owner), True), sums / holders, stack))
             else:
-                means.append(total / totals[-1] if has_weight else stack)
+                mean = total / totals[-1]
+                means.append(mean if self._surely_all_alive else torch.where(has_weight, mean, stack))
         return means
 
     def _total(self, owner: Tensor, stack: Tensor) -> Tensor:
         weights = self._weights.to(stack.dtype)
-        if not self.all_alive:
+        if not self._surely_all_alive:
             stack = torch.where(per_member(self.alive, stack), stack, 0)
         if id(owner) not in self._sparse and id(owner) not in self._masks:
             return (weights @ stack.reshape(len(stack), -1)).view(stack.shape[1:])
@@ -106,17 +91,21 @@ class MemberMean:
     def assign(self, stack: Tensor, value: Tensor) -> None:
         "Write `value` to the rows of the members that have not diverged."
         value = value * self._masks[id(stack)] if id(stack) in self._masks else value
-        stack.copy_(value if self.all_alive else torch.where(per_member(self.alive, stack), value, stack))
+        stack.copy_(value if self._surely_all_alive else torch.where(per_member(self.alive, stack), value, stack))
+
+    @cached_property
+    def _live_rows(self) -> Tensor:
+        "The one wait that a function needs: the number of rows that it gets must be known."
+        return (gather_members(self.alive.to(torch.uint8)) if self.across_ranks else self.alive).nonzero().flatten()
 
     def through(self, function: Any, parameter: Tensor) -> Tensor:
         "`function` of the rows of all live members, dense if their patterns differ, laid out as `parameter`."
         places, shape = self._sparse.get(id(parameter), (None, None))
-        stack, alive = parameter.detach(), self.alive
+        stack = parameter.detach()
         if places is not None and shape is not None:
             stack = stack.new_zeros(len(stack), shape[0] * shape[1]).scatter_(1, places, stack).view(-1, *shape)
-        if self.across_ranks:
-            stack, alive = (gather_members(each) for each in (stack, alive.to(torch.uint8)))
-        rows = stack[alive.bool()]
+        stack = gather_members(stack) if self.across_ranks else stack
+        rows = stack[self._live_rows]
         result = function(rows)
         if not isinstance(result, Tensor) or result.shape not in (rows.shape, rows.shape[1:]):
             found = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
@@ -124,7 +113,7 @@ class MemberMean:
                 f"An averaging rule must turn a stack of shape {tuple(rows.shape)} into a tensor of that shape or of "
                 f"{tuple(rows.shape[1:])}, and returned {found}."
             )
-        everyone = stack.index_put((alive.bool(),), result.to(stack.dtype))
+        everyone = stack.index_put((self._live_rows,), result.to(stack.dtype))
         own = everyone.chunk(dist.get_world_size())[dist.get_rank()] if self.across_ranks else everyone
         return own if places is None else own.flatten(1).gather(1, places)
 
@@ -134,10 +123,3 @@ def _sum_over_ranks(tensors: list[Tensor]) -> list[Tensor]:
     dist.all_reduce(flat)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view_as(tensor).to(tensor.dtype) for part, tensor in zip(parts, tensors, strict=True)]
-
-
-def gather_members(stack: Tensor) -> Tensor:
-    "The rows of every rank's `stack`, in the order of the ranks."
-    parts = [torch.empty_like(stack, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, stack.detach().contiguous())
-    return torch.cat(parts)

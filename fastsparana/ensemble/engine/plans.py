@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/plans.ipynb #32eb31a6
+# %% ../../../nbs/api/ensemble/engine/plans.ipynb #316902e9
 import inspect
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsparana.ensemble.engine.backends import LARGE_WEIGHT, call_member
+from fastsparana.ensemble.engine.backends import LARGE_WEIGHT, call_tree, member_inputs
 from fastsparana.ensemble.engine.batches import leaves
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
@@ -28,7 +28,7 @@ _RECURRENT_STATE_LIMIT = 512
 _WEIGHT_LIMIT = 100_000
 _STACK_BYTES_LIMIT = 2**24  # a larger gradient comes from fresh pages in each step
 
-# %% ../../../nbs/api/ensemble/engine/plans.ipynb #5434bc64
+# %% ../../../nbs/api/ensemble/engine/plans.ipynb #c7d5d113
 @dataclass
 class Plan:
     "How to run the members on one kind of input."
@@ -38,6 +38,7 @@ class Plan:
     perceptron: bool = True  # until an attempt to run it as one fails
     recomputes: bool = False  # whether it uses activation checkpointing
     copy_inputs: bool = False  # whether each member needs its own copy of a shared input
+    worked: bool = False  # whether the members have run in this way
     failed: bool = False  # whether the loop is only for want of a way to batch
 
     def fall_back(self, error: Exception) -> None:
@@ -75,7 +76,7 @@ class Tally(TorchFunctionMode):
     @staticmethod
     def _inside_checkpoint() -> bool:
         frame = inspect.currentframe()
-        while frame is not None and frame.f_code is not call_member.__code__:
+        while frame is not None and frame.f_code is not call_tree.__code__:
             if frame.f_globals is vars(torch.utils.checkpoint):
                 return True
             frame = frame.f_back
@@ -95,9 +96,11 @@ def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
     "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching."
     undo, tally = Rollback(slots), Tally()
     first = [tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors]
+    own = member_inputs(inputs, 0)
     try:
-        with slots.holding(first), tally:
-            call_member(slots.root, inputs, 0)
+        slots.put(first)
+        with tally:
+            call_tree(slots, own)
     finally:
         undo()
     plan = tally.plan

@@ -5,17 +5,27 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/runner.ipynb #947d0dd5
-from collections.abc import Sequence
+# %% ../../../nbs/api/ensemble/engine/runner.ipynb #f57a587c
+from collections.abc import Callable, Sequence
 from functools import partial
+from threading import RLock
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastsparana.core import torch_internals
 from fastsparana.core.members import StackedMembers
 from fastsparana.ensemble.engine.backends import run_loop, run_perceptron, run_recomputing_loop, run_vmap
-from fastsparana.ensemble.engine.batches import MemberBatch, PerMember, leaves, map_tensors, plain, stacked_if_tuple
+from fastsparana.ensemble.engine.batches import (
+    MemberBatch,
+    PerMember,
+    leaves,
+    map_tensors,
+    one_each_marked,
+    plain,
+    stacked_if_tuple,
+)
 from fastsparana.ensemble.engine.plans import Plan, Tally, make_plan
 from fastsparana.ensemble.engine.slots import Rollback, Slots
 from fastsparana.ensemble.engine.stacking import Attributes
@@ -23,7 +33,7 @@ from fastsparana.ensemble.engine.stacking import Attributes
 _BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
 _VMAP = "vmap: each operation of the model runs batched over the members"
 
-# %% ../../../nbs/api/ensemble/engine/runner.ipynb #77566f0f
+# %% ../../../nbs/api/ensemble/engine/runner.ipynb #8666b8db
 def _reason_in_inputs(values: Sequence[Any]) -> str | None:
     if any(isinstance(value, PerMember) for value in values):
         return "the members' inputs cannot be stacked"
@@ -40,12 +50,16 @@ def _kind_of(model: StackedMembers, inputs: Any) -> tuple[Any, ...]:
     return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors]
 
 
+def _each_argument(function: Callable[[Any], Any], inputs: Any) -> Any:
+    return [function(each) for each in inputs[0]], {name: function(each) for name, each in inputs[1].items()}
+
+
 def _copy_for_each(n: int, tensor: Tensor) -> Tensor:
     if isinstance(tensor, MemberBatch) or tensor.ndim == 0:
         return tensor.clone()
     return torch.stack([plain(tensor)] * n, dim=1).as_subclass(MemberBatch)
 
-# %% ../../../nbs/api/ensemble/engine/runner.ipynb #76be6b55
+# %% ../../../nbs/api/ensemble/engine/runner.ipynb #705b1d55
 class Runner:
     "Runs the members of one ensemble."
 
@@ -55,12 +69,22 @@ class Runner:
         self.requested, self.attributes = requested, attributes
         self.plans: dict[Any, Plan] = {}
         self.last: str | None = None
+        self.lock = RLock()  # held while the tree is lent to a member
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"plans": {}, "last": None, "accumulate": False}
+        return {"requested": self.requested, "attributes": self.attributes}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Runner.__init__(self, state["requested"], state["attributes"])
+
+    def lending(self, model: StackedMembers, work: Callable[[Slots], Any]) -> Any:
+        "`work(slots)`, which may lend the tree. Other threads wait, and a failure leaves the tree as it was."
+        with self.lock:
+            slots = Slots(model)
+            return slots.guarded(partial(work, slots))
 
     def describe(self, model: StackedMembers) -> str:
-        reason = self._reason_to_loop(model, Slots(model.stacked))
+        reason = self.lending(model, partial(self._reason_to_loop, model))
         expected = "batched: bmm or vmap, unless the first input shows that the model is too large or cannot be batched"
         return self.last or (f"loop: {reason}" if reason else expected)
 
@@ -69,8 +93,9 @@ class Runner:
         self.plans = {kind: plan for kind, plan in self.plans.items() if not plan.failed}
 
     def _reason_to_loop(self, model: StackedMembers, slots: Slots) -> str | None:
+        backward, before_backward = torch_internals.backward_hooks, torch_internals.backward_pre_hooks
         for path, module in slots.modules.items():
-            if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+            if vars(module)[torch_internals.FORWARD_HOOKS] or backward(module) or before_backward(module):
                 return f"a hook on {path or 'the model'} needs ordinary tensors"
         if model.loop_reason is not None or self.requested == "loop":
             return model.loop_reason or 'backend="loop" was asked for'
@@ -79,57 +104,59 @@ class Runner:
         return None
 
     def __call__(self, model: StackedMembers, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inputs = ([stacked_if_tuple(each) for each in args], {k: stacked_if_tuple(v) for k, v in kwargs.items()})
-        values = [*inputs[0], *inputs[1].values()]
-        slots = Slots(model.stacked)
-        reason = self._reason_to_loop(model, slots) or _reason_in_inputs(values)
+        return self.lending(model, partial(self._run, model, (args, kwargs)))
+
+    def _run(self, model: StackedMembers, given: Any, slots: Slots) -> Any:
+        inputs = _each_argument(stacked_if_tuple, given)
+        reason = self._reason_to_loop(model, slots) or _reason_in_inputs([*inputs[0], *inputs[1].values()])
         if reason is not None:
-            return self._loop_untried(model, slots, (list(args), kwargs), reason)
+            return self._loop_untried(slots, given, reason)
         kind = _kind_of(model, inputs)
         if kind not in self.plans:
             self.plans[kind] = make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto")
         plan = self.plans[kind]
         while plan.loop_reason is None:
-            undo = Rollback(slots)
+            undo = Rollback(slots, random=not plan.worked)
             try:
-                return self._run_batched(slots, inputs, plan, undo)
+                output, plan.worked = self._run_batched(slots, inputs, plan), True
+                return output
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A fault of the model itself is raised again by the loop.
                 undo()
                 plan.fall_back(error)
         del self.plans[kind]  # If the loop fails too, the fault was in this batch and says nothing of the next.
-        output = self._loop(model, slots, (list(args), kwargs), plan)
+        output = self._loop(slots, given, plan)
         self.plans[kind] = plan
         return output
 
-    def _run_batched(self, slots: Slots, inputs: Any, plan: Plan, undo: Rollback) -> Any:
+    def _run_batched(self, slots: Slots, inputs: Any, plan: Plan) -> Any:
         n = len(slots.tensors[0])
         x: Any = inputs[0][0] if len(inputs[0]) == 1 and not inputs[1] else None
         if plan.perceptron and isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch):
             self.last = _BMM
-            return run_perceptron(slots, x, undo.snapshot, n)
+            return run_perceptron(slots, x, n)
         self.last, plan.perceptron = _VMAP, False
         own = map_tensors(partial(_copy_for_each, n) if plan.copy_inputs else torch.clone, inputs)
-        return run_vmap(slots, own, undo.snapshot, plan.with_rules)
+        return run_vmap(slots, own, plan.with_rules)
 
-    def _loop(self, model: StackedMembers, slots: Slots, inputs: Any, plan: Plan) -> Any:
-        self.last = f"loop: {plan.loop_reason}"
+    def _loop(self, slots: Slots, given: Any, plan: Plan) -> Any:
+        self.last, inputs = f"loop: {plan.loop_reason}", _each_argument(one_each_marked, given)
         if plan.recomputes:
-            return run_recomputing_loop(model, slots, self.attributes, inputs)
-        return run_loop(model, slots, self.attributes, inputs, self.accumulate and torch.is_grad_enabled())
+            return run_recomputing_loop(slots, self.attributes, inputs, self.lock)
+        return run_loop(slots, self.attributes, inputs, self.accumulate and torch.is_grad_enabled())
 
-    def _loop_untried(self, model: StackedMembers, slots: Slots, inputs: Any, reason: str) -> Any:
+    def _loop_untried(self, slots: Slots, given: Any, reason: str) -> Any:
         "The loop, with no trial pass to fire hooks once too often. The first real pass shows whether the model recomputes."
-        kind = (reason, model.training)
+        kind = (reason, slots.model.training)
         if kind in self.plans or not torch.is_grad_enabled():
-            return self._loop(model, slots, inputs, self.plans.get(kind, Plan(reason)))
+            return self._loop(slots, given, self.plans.get(kind, Plan(reason)))
         undo, attributes = Rollback(slots), [dict(each) for each in self.attributes]
         with Tally() as tally:
-            output = self._loop(model, slots, inputs, Plan(reason))
+            output = self._loop(slots, given, Plan(reason))
         self.plans[kind] = Plan(reason, recomputes=tally.plan.recomputes)
         if not tally.plan.recomputes:
             return output
         undo()
         self.attributes = attributes
-        return self._loop(model, slots, inputs, self.plans[kind])
+        return self._loop(slots, given, self.plans[kind])

@@ -5,119 +5,135 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #e2245341
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #f1a9512e
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
-from typing import Any
+from operator import is_
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState
-from fastsparana.ensemble.engine.stacking import Attributes, own_attributes, set_attribute
+from fastsparana.core.members import module_tree
+from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #e7cabad3
+T = TypeVar("T")
+
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #8cede652
+def _same_items(a: Any, b: Any) -> bool:
+    return len(a) == len(b) and all(map(is_, *((a.values(), b.values()) if isinstance(a, dict) else (a, b))))
+
+
+class Snapshot:
+    "The Python attributes of a tree's modules, such as a step counter or a hidden state, and their unset buffers."
+
+    def __init__(self, modules: dict[str, nn.Module]) -> None:
+        self._tables = [(path, module, vars(module), vars(module).copy()) for path, module in modules.items()]
+        self._containers = [
+            (before, name, copy(before[name]))
+            for *_, before in self._tables
+            for name in before.keys() - TORCH_ATTRIBUTES
+            if isinstance(before[name], (list, dict))
+        ]
+        self._unset = [
+            (path, now[torch_internals.BUFFERS], name)
+            for path, _, now, _ in self._tables
+            for name, buffer in now[torch_internals.BUFFERS].items()
+            if buffer is None
+        ]
+
+    def take_changes(self) -> Attributes:
+        "The attributes that changed since the snapshot, which are put back as they were."
+        changes = {}
+        for before, name, contents in self._containers:
+            if not _same_items(before[name], contents):
+                before[name] = copy(contents)
+        for path, module, now, before in self._tables:
+            if len(now) == len(before) and all(map(is_, now.values(), before.values())):
+                continue
+            for name, value in own_attributes(module).items():
+                if name not in before:
+                    changes[path, name] = now.pop(name)
+                elif value is not before[name]:
+                    changes[path, name], now[name] = value, before[name]
+        for path, buffers, name in self._unset:
+            if buffers[name] is not None:
+                changes[path, name], buffers[name] = buffers[name], None
+        return changes
+
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #c9eaec4a
 class Slots:
-    "The places where a module tree holds its parameters and buffers at this moment."
+    "The places where a model's tree holds its parameters and buffers at this moment."
 
-    def __init__(self, root: nn.Module) -> None:
-        self.root = root
-        self.modules: dict[str, nn.Module] = dict(root.named_modules())
+    def __init__(self, model: nn.Module) -> None:
+        self.model, self.root = model, module_tree(model)
+        self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
+        self.snapshot = Snapshot(self.modules)
         self.tensors: list[Tensor] = []  # a tied tensor appears once
         self.buffers: set[int] = set()  # positions in `tensors`
         self._places: list[tuple[dict[str, Any], str, int]] = []
         positions: dict[int, int] = {}
-        for module in self.modules.values():
-            for registry in (module._parameters, module._buffers):
+        for attributes in map(vars, self.modules.values()):
+            buffers = attributes[torch_internals.BUFFERS]
+            for registry in (attributes[torch_internals.PARAMETERS], buffers):
                 for name in registry:
-                    holder: dict[str, Any] = vars(module) if name in vars(module) else registry
+                    holder = attributes if name in attributes else registry
                     if holder[name] is None:
                         continue
                     position = positions.setdefault(id(holder[name]), len(positions))
                     if position == len(self.tensors):
                         self.tensors.append(holder[name])
-                    if registry is module._buffers:
+                    if registry is buffers:
                         self.buffers.add(position)
                     self._places.append((holder, name, position))
 
     def put(self, tensors: Sequence[Tensor]) -> None:
+        "Let the tree hold `tensors` in place of its own. Call this inside `guarded`."
         for holder, name, position in self._places:
             holder[name] = tensors[position]
-
-    @contextmanager
-    def holding(self, tensors: Sequence[Tensor]) -> Iterator[None]:
-        "Let the tree hold `tensors` in place of its own."
-        try:
-            self.put(tensors)
-            yield
-        finally:
-            self.put(self.tensors)
 
     def reassigned(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         "What the tree holds now, at the positions where that is no longer `tensors`."
         return {at: holder[name] for holder, name, at in self._places if holder[name] is not tensors[at]}
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #d3839214
-def _may_keep_state(module: nn.Module) -> bool:
-    return not type(module).__module__.startswith(("torch.nn.modules.", "fastsparana."))
+    def restore(self) -> Attributes:
+        "Give the tree its own tensors and attributes back, and return the attributes that had changed."
+        self.put(self.tensors)
+        vars(self.model).pop("running_member", None)
+        return self.snapshot.take_changes()
 
+    def guarded(self, work: Callable[[], T]) -> T:
+        "`work()`, which ends with `restore`. If anything stops it, at whichever line, the tree is restored here."
+        n_modes = torch_internals.function_mode_count()
+        try:
+            return work()
+        except BaseException:
+            while True:
+                with suppress(KeyboardInterrupt):  # An impatient second one must not stop the repair.
+                    while torch_internals.function_mode_count() > n_modes:  # A Ctrl-C can skip a mode's `__exit__`.
+                        torch_internals.pop_function_mode()
+                    self.restore()
+                    break
+            raise
 
-def _same_items(a: Any, b: Any) -> bool:
-    items = [each.values() if isinstance(each, dict) else each for each in (a, b)]
-    return len(a) == len(b) and all(x is y for x, y in zip(*items, strict=True))
-
-
-def _empty_buffers(module: nn.Module) -> list[str]:
-    return [name for name, buffer in module._buffers.items() if buffer is None]
-
-
-class Snapshot:
-    "The Python attributes of the user's own layers, such as a step counter or a hidden state."
-
-    def __init__(self, slots: Slots) -> None:
-        self._watched = {path: module for path, module in slots.modules.items() if _may_keep_state(module)}
-        self._unset = {path: _empty_buffers(module) for path, module in self._watched.items()}
-        self._values = self._read()
-        self._contents = {key: copy(value) for key, value in self._values.items() if isinstance(value, list | dict)}
-
-    def _read(self) -> Attributes:
-        return {
-            (path, name): value
-            for path, module in self._watched.items()
-            for name, value in (own_attributes(module) | {k: module._buffers[k] for k in self._unset[path]}).items()
-        }
-
-    def watches(self, path: str) -> bool:
-        return path in self._watched
-
-    def take_changes(self) -> Attributes:
-        "The attributes that changed since the snapshot, which are put back as they were."
-        changes = {}
-        for key, value in self._read().items():
-            module, name = self._watched[key[0]], key[1]
-            if key in self._contents and not _same_items(self._values[key], self._contents[key]):
-                self._values[key] = copy(self._contents[key])
-            if key not in self._values:
-                changes[key] = vars(module).pop(name)
-            elif value is not self._values[key]:
-                changes[key] = value
-                set_attribute(module, name, self._values[key])
-        return changes
-
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #8b6f0467
+# %% ../../../nbs/api/ensemble/engine/slots.ipynb #af6d7d70
 class Rollback:
-    "Undoes a forward pass: its changes to buffers and attributes, and the random numbers that it drew."
+    "Undoes a forward pass: its changes to buffers and attributes and, with `random`, the numbers that it drew."
 
-    def __init__(self, slots: Slots) -> None:
-        self.snapshot = Snapshot(slots)
+    def __init__(self, slots: Slots, random: bool = True) -> None:
+        self._slots, self._tensors = slots, slots.tensors.copy()
         self._buffers = [(slots.tensors[at], slots.tensors[at].clone()) for at in slots.buffers]
-        self._random = RandomState(slots.tensors[0])
+        self._random = RandomState(slots.tensors[0]) if random else None
 
     @torch.no_grad()
     def __call__(self) -> None:
-        self.snapshot.take_changes()
+        self._slots.tensors = self._tensors.copy()
+        self._slots.restore()
         for buffer, before in self._buffers:
             if not torch.equal(buffer, before):
                 buffer.copy_(before)
-        self._random.restore()
+        if self._random is not None:
+            self._random.restore()

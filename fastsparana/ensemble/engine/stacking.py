@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #447e4c7a
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #8bfaf325
+import os
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
@@ -16,24 +17,28 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
+
 Attributes = dict[tuple[str, str], Any]  # by the module's path and the attribute's name
 
-_TORCH_ATTRIBUTES = {*vars(nn.Module()), "_flat_weights", "_flat_weight_refs"}
+TORCH_ATTRIBUTES = {*vars(nn.Module()), *torch_internals.RECURRENT_WEIGHT_CACHES}
 _PROMOTED = "_unregistered_tensors"
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #59ee63fa
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #0f0300cc
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     "The attributes of `module` that are not torch's bookkeeping."
-    return {name: value for name, value in vars(module).items() if name not in _TORCH_ATTRIBUTES}
+    return {name: value for name, value in vars(module).items() if name not in TORCH_ATTRIBUTES}
 
 
 def set_attribute(module: nn.Module, name: str, value: Any) -> None:
-    (module._buffers if name in module._buffers else vars(module))[name] = value
+    buffers = torch_internals.buffer_table(module)
+    (buffers if name in buffers else vars(module))[name] = value
 
 
 def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     for path, module in model.named_modules():
-        for name, value in {**module._parameters, **module._buffers, **own_attributes(module)}.items():
+        tables = torch_internals.parameter_table(module), torch_internals.buffer_table(module), own_attributes(module)
+        for name, value in {name: value for table in tables for name, value in table.items()}.items():
             if isinstance(value, Tensor):
                 yield f"{path}.{name}".lstrip("."), value
 
@@ -53,16 +58,16 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
     return function
 
 
-def _copy_with(model: nn.Module, data_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
+def copy_with(model: nn.Module, data_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
+    "A deep copy of `model`, in which each tensor holds `data_for(name, tensor)`."
     memo: dict[int, Any] = {id(t): _like(t, data_for(name, t)) for name, t in _named_tensors(model)}
     copy = deepcopy(model, memo)
     for module in copy.modules():
-        holders: list[Any] = [vars(module), module._forward_hooks, module._forward_pre_hooks]
-        for holder in holders:
+        for holder in (vars(module), torch_internals.forward_hooks(module), torch_internals.forward_pre_hooks(module)):
             holder.update({key: _rebound(value, memo) for key, value in holder.items()})
     return copy
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #67851318
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #cfaa0c3b
 def _alike(a: Any, b: Any, paths: dict[int, str], depth: int = 6) -> bool:
     "Whether two members' attributes mean the same. `paths` names the members' own modules and tensors."
     if id(a) in paths or id(b) in paths:
@@ -98,7 +103,8 @@ def _places(model: nn.Module) -> dict[str, Any]:
 
 
 def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> list[Attributes]:
-    paths = {id(each): path for member in members for path, each in _places(member).items()}
+    own_paths = [{id(each): path for path, each in _places(member).items()} for member in members]
+    paths = {identity: path for each in own_paths for identity, path in each.items()}
     found = [
         {
             (path, name): value
@@ -111,7 +117,8 @@ def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> l
     keys = {key for each in found for key in each}
     differing = {key for key in keys if not all(_alike(found[0].get(key), each.get(key), paths) for each in found[1:])}
     targets = _places(stacked)
-    return [moved({key: each[key] for key in differing & each.keys()}, paths, targets) for each in found]
+    kept = [{key: each[key] for key in differing & each.keys()} for each in found]
+    return [moved(each, own, targets) for each, own in zip(kept, own_paths, strict=True)]
 
 
 def moved(attributes: Attributes, paths: dict[int, str], targets: dict[str, Any]) -> Attributes:
@@ -120,7 +127,7 @@ def moved(attributes: Attributes, paths: dict[int, str], targets: dict[str, Any]
     detached = {key: value.detach() if isinstance(value, Tensor) else value for key, value in attributes.items()}
     return {key: _rebound(deepcopy(value, memo), memo) for key, value in detached.items()}
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #da98f636
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #12191c12
 def _layout(model: nn.Module) -> dict[str, str]:
     layout = {path or "the model": f"a {type(module).__name__}" for path, module in model.named_modules()}
     first_names: dict[int, str] = {}
@@ -152,20 +159,37 @@ def _check_same_layout(members: Sequence[nn.Module]) -> None:
                 )
 
 
+def build_members(n: int, modelfn: Callable[[], nn.Module]) -> list[nn.Module]:
+    "`n` models, unless the first shows that they cannot all fit in memory."
+    first = modelfn()
+    if isinstance(first, nn.Module):
+        places = _places(first).values()
+        stored = {each for each in places if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}
+        # Each tensor is held twice while it is stacked, and Python takes about a kilobyte for each module or tensor.
+        needed = n * (2 * sum(each.nbytes for each in stored if each.is_cpu) + 2**10 * len(places))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
+        if needed > memory:
+            raise ValueError(
+                f"Building {n:,} members takes about {needed // 2**30:,} GiB, and the limit is the machine's memory, "
+                f"{memory // 2**30:,} GiB."
+            )
+    return [first, *(modelfn() for _ in range(n - 1))]
+
+
 def _leave_unflattened() -> None:
     "Stands in for `nn.RNNBase.flatten_parameters`, which would move a member's weights out of the stack."
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #59354589
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #463bec48
 def stack_modules(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Attributes]]:
     "The stacked tree of `members`, which are left as they are, and the attributes in which each differs."
     _check_same_layout(members)
     tensors = [dict(_named_tensors(member)) for member in members]
-    stacked = _copy_with(members[0], lambda name, _: torch.stack([each[name].detach() for each in tensors]))
+    stacked = copy_with(members[0], lambda name, _: torch.stack([each[name].detach() for each in tensors]))
     attributes = _differing_attributes(members, stacked)
     for module in stacked.modules():
         unregistered = [name for name, value in own_attributes(module).items() if isinstance(value, Tensor)]
         for name in unregistered:
-            module._buffers[name] = vars(module).pop(name)
+            torch_internals.buffer_table(module)[name] = vars(module).pop(name)
         if unregistered:
             vars(module)[_PROMOTED] = tuple(unregistered)
         if isinstance(module, nn.RNNBase):
@@ -175,13 +199,13 @@ def stack_modules(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Attribu
 
 def unstack_module(stacked: nn.Module, member: int, attributes: Attributes) -> nn.Module:
     "A copy of one member, as a module of the user's own class."
-    model = _copy_with(stacked, lambda _, tensor: tensor.detach()[member].clone())
+    model = copy_with(stacked, lambda _, tensor: tensor.detach()[member].clone())
     paths = {id(each): path for path, each in _places(stacked).items()}
     for (path, name), value in moved(attributes, paths, _places(model)).items():
         set_attribute(model.get_submodule(path), name, value)
     for module in model.modules():
         for name in vars(module).pop(_PROMOTED, ()):
-            vars(module)[name] = module._buffers.pop(name)
+            vars(module)[name] = torch_internals.buffer_table(module).pop(name)
         if isinstance(module, nn.RNNBase):
             vars(module).pop("flatten_parameters", None)
     return model

@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/training/adapters.ipynb #809e7405
-from collections.abc import Iterator
+# %% ../../../nbs/api/ensemble/training/adapters.ipynb #92f13a2a
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from fastai.callback.core import CancelStepException
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import CutMix
 from fastai.callback.training import GradientClip
 
+from fastsparana.core.devices import upload
 from fastsparana.core.optimizer_state import optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import MemberBatch, plain
-from fastsparana.ensemble.engine.means import finite_members
 from fastsparana.ensemble.training.optimizer import clip_each_member
+from fastsparana.ensemble.training.scaling import MemberScales
 
-# %% ../../../nbs/api/ensemble/training/adapters.ipynb #bbd0824c
+# %% ../../../nbs/api/ensemble/training/adapters.ipynb #f0aea43c
 def _clip(callback: Any) -> None:
     clip_each_member(callback.learn.model.parameters(), callback.max_norm, callback.norm_type)
 
@@ -39,43 +39,18 @@ def _cut_mix(callback: Any) -> None:
     learn.xb = (learn.xb[0].unflatten(1, x.shape[1:3]).as_subclass(MemberBatch), *learn.xb[1:])
 
 
-def scales_loss(learn: Any) -> bool:
-    "Whether an fp16 loss scaler is at work, so that an infinite gradient is routine."
-    scaler = vars(learn).get("scaler")
-    return scaler is not None and scaler.is_enabled()
-
-
-def _unscale(callback: Any, skipping: list[int]) -> None:
-    learn = callback.learn
-    parameters = [p for p in learn.model.parameters() if p.grad is not None]
-    if not scales_loss(learn) or not parameters:
-        type(callback).before_step(callback)
-        return
-    alive = finite_members(parameters)
-    for p in parameters:
-        p.grad[~alive] = 0
-    overflowed = ~finite_members([p.grad for p in parameters])
-    try:
-        type(callback).before_step(callback)
-    except CancelStepException:
-        if not (alive & ~overflowed).any():
-            raise
-        for p in parameters:
-            p.grad[overflowed] = 0
-        skipping += overflowed.nonzero().flatten().tolist()
-
-
 @contextmanager
-def adapted_callbacks(learn: Any, skipping: list[int]) -> Iterator[None]:
-    "Adapt the callbacks of `learn`. Members that must skip the coming step are appended to `skipping`."
+def adapted_callbacks(learn: Any, scales: MemberScales) -> Iterator[None]:
+    "Adapt the callbacks of `learn`."
     replacements: dict[Any, Any] = {
         GradientClip.before_step: _clip,
-        MixedPrecision.before_step: partial(_unscale, skipping=skipping),
+        MixedPrecision.before_step: scales.before_step,
+        MixedPrecision.after_step: scales.after_step,
         CutMix.before_batch: _cut_mix,
     }
     with ExitStack() as stack:
         for callback in learn.cbs:
-            for event in ("before_step", "before_batch"):
+            for event in ("before_step", "after_step", "before_batch"):
                 replacement = replacements.get(getattr(type(callback), event, None))
                 if replacement is not None:
                     stack.enter_context(override_attribute(callback, event, partial(replacement, callback)))
@@ -83,7 +58,7 @@ def adapted_callbacks(learn: Any, skipping: list[int]) -> Iterator[None]:
 
 
 @contextmanager
-def members_held(opt: Any, members: list[int]) -> Iterator[None]:
+def members_held(opt: Any, members: Sequence[int]) -> Iterator[None]:
     "Undo what the block does to the weights and moments of `members`."
     stacks = [
         each.data
@@ -91,7 +66,8 @@ def members_held(opt: Any, members: list[int]) -> Iterator[None]:
         for each in (p, *parameter_state(opt, p).values())
         if torch.is_tensor(each) and each.shape == p.shape
     ]
-    rows = [stack[members] for stack in stacks]
+    index = upload(torch.tensor(members), stacks[0].device)
+    rows = [stack[index.to(stack.device)] for stack in stacks]
     yield
     for stack, before in zip(stacks, rows, strict=True):
-        stack[members] = before
+        stack[index.to(stack.device)] = before

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/training/loaders.ipynb #506fe96f
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #85bd2565
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +19,7 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.utils import data as torch_data
 
+from fastsparana.core.devices import upload
 from fastsparana.ensemble.engine.batches import MemberBatch, PerMember, leaves, map_tensors, plain, stack_members
 
 MODES = ("shared", "shuffle", "shard", "bootstrap", "kfold")
@@ -199,7 +200,7 @@ def _join(batches: Sequence[Any]) -> tuple[Any, ...]:
     stacked = tuple(map(stack_members, fields))
     return tuple(map(PerMember, fields)) if any(isinstance(each, PerMember) for each in stacked) else stacked
 
-# %% ../../../nbs/api/ensemble/training/loaders.ipynb #9bbdacb8
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #532040d6
 class MemberLoader:
     "One epoch of batches for each member. It lasts as long as the largest share, and smaller shares start again."
 
@@ -251,7 +252,7 @@ class MemberLoader:
             starts = dict(zip(dict.fromkeys(s.loader for s in self.shares), np.cumsum([0, *sizes]), strict=False))
             orders = orders + torch.tensor([starts[share.loader] for share in self.shares])[:, None]
             table = map_tensors(lambda *each: torch.cat(each), *tables)
-        for rows in self._split(orders):
+        for rows in self._split(upload(orders, next(leaves(table)).device)):
             if finished:
                 yield tuple(_rows_for_members(table, rows))
             else:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DPEMLoss', 'dpemloss']
 
-# %% ../../../nbs/api/ensemble/training/loss.ipynb #dd26fc24
+# %% ../../../nbs/api/ensemble/training/loss.ipynb #19f17b0c
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,8 +13,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from fastai.losses import BaseLoss
+from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
 from fastsparana.core.overrides import is_plain
 from fastsparana.ensemble.engine.batches import (
     MemberBatch,
@@ -25,6 +27,7 @@ from fastsparana.ensemble.engine.batches import (
     member_outputs,
     member_value,
     members_first,
+    one_each_marked,
     plain,
     stacked_if_tuple,
     vmap_members,
@@ -41,7 +44,7 @@ class _MeanWithGradientOfSum(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.expand(ctx.shape)
 
-# %% ../../../nbs/api/ensemble/training/loss.ipynb #2c120d7f
+# %% ../../../nbs/api/ensemble/training/loss.ipynb #3a113bf8
 _ELEMENTWISE: dict[Any, Callable[..., Tensor]] = {
     nn.MSELoss: F.mse_loss,
     nn.L1Loss: F.l1_loss,
@@ -57,7 +60,8 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     kind = type(loss)
     if kind not in _ELEMENTWISE and kind is not nn.CrossEntropyLoss:
         return None
-    if loss.reduction != "mean" or any(t is not None for t in loss._buffers.values()) or not is_plain(loss, kind):
+    has_weights = any(each is not None for each in torch_internals.buffer_table(loss).values())
+    if loss.reduction != "mean" or has_weights or not is_plain(loss, kind):
         return None
     stack = members_first(prediction)
     target = members_first(target) if isinstance(target, MemberBatch) else plain(target).unsqueeze(0)
@@ -84,7 +88,10 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     stack = stack.reshape(n, -1)
     return _ELEMENTWISE[kind](stack, target.reshape(len(target), -1).expand_as(stack), reduction="none").mean(1)
 
-# %% ../../../nbs/api/ensemble/training/loss.ipynb #722738a7
+# %% ../../../nbs/api/ensemble/training/loss.ipynb #87f2d167
+_BARE = (Tensor, nn.Parameter, MemberBatch)
+
+
 def count_members(prediction: Any) -> int:
     if isinstance(prediction, PerMember):
         return len(prediction)
@@ -98,7 +105,7 @@ def apply_to_members(function: Callable[..., Any], prediction: Any, targets: Seq
     if batched:
         tagged = map_tensors(lambda t: plain(t).as_subclass(MemberBatch), prediction)
         return plain(vmap_members(lambda _, own: function(*own), (), [tagged, *map(stacked_if_tuple, targets)], n))
-    outputs = member_outputs(prediction, n)
+    outputs, targets = member_outputs(prediction, n), list(map(one_each_marked, targets))
     return [function(output, *(member_value(each, i) for each in targets)) for i, output in enumerate(outputs)]
 
 
@@ -107,14 +114,14 @@ def can_batch(prediction: Any, targets: Sequence[Any]) -> bool:
     values = [prediction, *map(stacked_if_tuple, targets)]
     if any(isinstance(value, PerMember) for value in values):
         return False
-    return all(isinstance(t, Tensor) and type(t).__module__.startswith(_PLAIN_TYPES) for t in leaves(values))
+    return all(type(t) in _BARE or (isinstance(t, TensorBase) and not vars(t)) for t in leaves(values))
 
-
-_PLAIN_TYPES = ("torch", "fastai.", "fastsparana.ensemble.")
-
-# %% ../../../nbs/api/ensemble/training/loss.ipynb #708d0bfc
+# %% ../../../nbs/api/ensemble/training/loss.ipynb #666eec3e
 class DPEMLoss:
     "`lossfn` for each member of an ensemble. It reports the members' mean and back-propagates their sum."
+
+    latest: Sequence[Tensor] = ()  # the members' losses in the last two calls, since MixUp makes two for a batch
+    of_mean = False  # whether `activation` and `decodes` get the mean prediction, which has no member axis
 
     def __init__(
         self,
@@ -125,11 +132,10 @@ class DPEMLoss:
         self.lossfn: Any = lossfn
         self._reduction: str | None = None  # None leaves it to lossfn
         self._batches = True
-        self._latest: list[Tensor] = []  # MixUp calls the loss twice for a batch
 
     def __call__(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
         losses = self.member_losses(prediction, *targets, reduction=reduction)
-        self._latest = [*self._latest[-1:], losses.detach()]
+        self.latest = [*self.latest[-1:], losses.detach()]
         return _MeanWithGradientOfSum.apply(losses)
 
     def member_losses(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
@@ -183,12 +189,9 @@ class DPEMLoss:
         "The decoding of `lossfn`, for each member."
         return self._for_each("decodes", output)
 
-    # Under `EnsembleCallback`, `get_preds` gathers the mean prediction, which has no member axis.
-    _of_mean = False
-
     def _for_each(self, method: str, output: Any) -> Any:
         function = getattr(self.lossfn, method, None)
-        if function is None or self._of_mean:
+        if function is None or self.of_mean:
             return output if function is None else function(output)
         results = [function(each) for each in member_outputs(output, count_members(output))]
         return map_tensors(lambda *each: torch.stack(each, dim=1), *results)

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #005ccff8
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #ac6c955e
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,8 +19,8 @@ from torch import Tensor
 
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import upload
+from fastsparana.core.members import per_member
 from fastsparana.core.overrides import override_attribute
-from fastsparana.ensemble.engine.means import per_member
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
 class Sweep:
@@ -131,8 +131,8 @@ def _step_batched(opt: Any, steps: list[tuple[Any, dict[str, Any]]], sweep: Swee
             state.update(new or {})
         state.pop("local_lr", None)
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #2e8600ea
-SKIPPED = "skipped_by_members"  # in a stack's state: how many of its steps each member has not taken
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #45545a9a
+_SKIPPED = "skipped_by_members"  # in a stack's state: how many of its steps each member has not taken
 _MOMENTS = ("grad_avg", "sqr_avg")
 
 
@@ -160,21 +160,31 @@ def _members_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: Any,
         (stack.mul_(decay) if decays else stack).addcmul_(torch.div(average, divisor, out=divisor), rate)
 
 
+def _count_skips(state: dict[str, Any], skipping: Collection[int], n: int) -> None:
+    counts = [count + (member in skipping) for member, count in enumerate(state.pop(_SKIPPED, (0,) * n))]
+    by_all = min(counts)
+    state["step"] -= by_all
+    if max(counts) > by_all:
+        state[_SKIPPED] = tuple(count - by_all for count in counts)
+
+
 @torch.no_grad()
-def _step_adamw(opt: Any, sweep: Sweep) -> None:
+def _step_adamw(opt: Any, sweep: Sweep, skipping: Collection[int]) -> None:
     alike: dict[Any, tuple[dict[str, Any], list[list[Tensor]]]] = {}
     for p, state, hypers in _with_gradients(opt):
         for moment in _MOMENTS:
             state[moment] = state[moment].to(p.device) if moment in state else torch.zeros_like(p.data)
         state["step"] = state.get("step", 0) + 1
+        if skipping:
+            _count_skips(state, skipping, len(p))
         tensors = p.data, p.grad, state["grad_avg"], state["sqr_avg"]
         fuses = (p.is_cpu or p.is_cuda) and p.dtype.itemsize >= 4 and all(map(Tensor.is_contiguous, tensors))
-        key = id(hypers), p.device, p.dtype, fuses, state["step"], state.get("do_wd", True), state.get(SKIPPED)
+        key = id(hypers), p.device, p.dtype, fuses, state["step"], state.get("do_wd", True), state.get(_SKIPPED)
         for column, tensor in zip(alike.setdefault(key, (hypers, [[], [], [], []]))[1], tensors, strict=True):
             column.append(tensor)
     for (*_, fuses, step, decays, skipped), (hypers, lists) in alike.items():
         if skipped is not None:
-            step = (step - sweep.vector(SKIPPED, skipped, lists[0][0])).clamp(min=1)
+            step = (step - sweep.vector(_SKIPPED, skipped, lists[0][0])).clamp(min=1)
         if fuses and skipped is None and not sweep:
             _fused_adamw(lists, hypers, step, decays)
         else:
@@ -259,8 +269,8 @@ def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
     for p in stacks:
         _merge_states(p, opt.state.setdefault(p, {}), states[p])
 
-# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #ab84be75
-def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
+# %% ../../../nbs/api/ensemble/training/optimizer.ipynb #12c0fd1d
+def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep, skipping: Collection[int] = ()) -> None:
     "Do for each member what `step`, the step of the fastai or torch optimizer `opt`, does for one model."
     if type(opt) in _ELEMENTWISE_TORCH and not sweep:
         step()
@@ -270,7 +280,7 @@ def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
     if not steps or any(rule not in _BATCHED for rule, _ in steps):
         _step_each_member(opt, step, sweep)
     elif steps == _ADAMW and _has_plain_state(opt):
-        _step_adamw(opt, sweep)
+        _step_adamw(opt, sweep, skipping)
     elif sweep or any(rule in _COUPLING for rule, _ in steps):
         _step_batched(opt, steps, sweep)
     else:
