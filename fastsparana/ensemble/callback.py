@@ -94,7 +94,7 @@ def _peak_rate(learn: Any) -> float:
 def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
     return splitter(module_tree(model))
 
-# %% ../../nbs/api/ensemble/callback.ipynb #63932c86
+# %% ../../nbs/api/ensemble/callback.ipynb #999ad2b1
 class EnsembleCallback(ScopedCallback):
     "Adapts a `Learner` that is written for one model to the ensemble that it trains."
 
@@ -195,8 +195,6 @@ class EnsembleCallback(ScopedCallback):
         shares, model = self.shares(), self.learn.model
         length = max(self.min_length, *(len(share.items) for share in shares))
         return MemberLoader(shares, model.place_in_whole()[0], length, *model.data_position())
-
-    _train_loader = train_loader
 
     def check_learner(self) -> None:
         if any(type(cb).__name__ == "DistributedTrainer" for cb in self.learn.cbs):
