@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PruneCallback']
 
-# %% ../../nbs/api/pruning/callback.ipynb #086f39e4
+# %% ../../nbs/api/pruning/callback.ipynb #9416786e
 import inspect
 import math
 import warnings
@@ -20,10 +20,9 @@ from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
 from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.data import is_resuming
 from fastsparana.pruning.prune import prune_layers, rewind, snapshot, warn_of_too_few
 from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
 from fastsparana.pruning.rewiring import RewireCallback

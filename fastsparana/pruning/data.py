@@ -5,25 +5,19 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pruning/data.ipynb #63dc9a68
+# %% ../../nbs/api/pruning/data.ipynb #989a6cd4
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from fastai.callback.fp16 import MixedPrecision
-from fastai.learner import SkipToEpoch
 from torch import nn
 
 from fastsparana.core import torch_internals
 from fastsparana.core.learner.passes import Step, side_pass, to_data_device
 from fastsparana.core.overrides import override_attribute
 
-# %% ../../nbs/api/pruning/data.ipynb #2211fb89
-def is_resuming(learn: Any) -> bool:
-    "Whether the running fit was given a `start_epoch`."
-    return any(isinstance(callback, SkipToEpoch) for callback in learn.cbs)
-
-
+# %% ../../nbs/api/pruning/data.ipynb #577150a8
 def count_items(inputs: Any) -> int:
     "The length of the first axis of a batch's first input."
     return next((each.shape[0] for each in torch_internals.tree_leaves(inputs) if len(getattr(each, "shape", ()))), 1)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RigLCallback', 'SETCallback']
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #614b2709
+# %% ../../nbs/api/pruning/rewiring.ipynb #182e12dc
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,9 +15,8 @@ from functools import partial
 from typing import Any
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.data import is_resuming
 from fastsparana.pruning.growth import GradientFactors, Growth, grow_at_random, rewire
 from fastsparana.pruning.subsets import TrainSubsetCallback
 from fastsparana.pruning.watching import watching

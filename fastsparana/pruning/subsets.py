@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TrainSubsetCallback']
 
-# %% ../../nbs/api/pruning/subsets.ipynb #201cdf65
+# %% ../../nbs/api/pruning/subsets.ipynb #64ed55ef
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state
-from fastsparana.pruning.data import is_resuming
 from fastsparana.pruning.holding import Coordinates, Holder, Subset, union
 from fastsparana.pruning.ranking import Ranking
 from fastsparana.pruning.scores import Score, score_entries, score_needs

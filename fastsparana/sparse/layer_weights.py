@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #bc41a19c
+# %% ../../nbs/api/sparse/layer_weights.ipynb #78d40874
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -119,7 +120,7 @@ def mover(old: Tensor, new: Tensor, shape: tuple[int, ...]) -> Transform:
 
     return move
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #0a909f1d
+# %% ../../nbs/api/sparse/layer_weights.ipynb #7821d2de
 def model_of(target: Any) -> nn.Module:
     "`target` if it is a module, or else the model of the Learner that it is."
     model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
@@ -161,7 +162,9 @@ def _parameters_under(model: nn.Module, layers: Layers, known: list[LayerWeights
     ]
 
 
-def find_layers(model: nn.Module, layers: Layers, purpose: str, everything: bool = False) -> list[LayerWeights]:
+def find_layers(
+    model: nn.Module, layers: Layers, purpose: str, everything: bool = False, names: Iterable[str] = ()
+) -> list[LayerWeights]:
     "The weights in or under `layers`, each once, with all embeddings if `everything`. `purpose` completes the error."
     known = all_layers(model)
     tables = {layer.parameter for layer in known if layer.kind == "embedding"}
@@ -179,7 +182,10 @@ def find_layers(model: nn.Module, layers: Layers, purpose: str, everything: bool
         where = type(module_tree(model)).__name__ if layers is None else "`layers`"
         hint = "".join(f" '{name}' is {why}." for name, why in passed_over(model, layers, []).items())
         raise ValueError(f"Nothing to {purpose}: {where} has no layer with weights.{hint}")
-    return list(unique.values())
+    # A tied weight goes by the name that the user gave it, in `layers` or among `names`.
+    given = {*listed(layers), *names}
+    paths = {each.parameter: each.path for each in known if each.name in given or each.module in given}
+    return [replace(layer, path=paths.get(parameter, layer.path)) for parameter, layer in unique.items()]
 
 
 def unknown_matrices(model: nn.Module, layers: Layers) -> dict[str, nn.Parameter]:
@@ -193,7 +199,7 @@ def budgeted_layers(
 ) -> list[LayerWeights]:
     "The weights that `sparsity` is shared among. Those that it does not cover are named, unless it names its own."
     is_named = isinstance(sparsity, Mapping)
-    found = find_layers(model, layers, purpose, everything=is_named)
+    found = find_layers(model, layers, purpose, is_named, sparsity if is_named else ())
     warn_of(f"{action} passed over", {} if is_named else passed_over(model, layers, found))
     return found
 

@@ -207,8 +207,11 @@ def test_embeddings_and_tied_heads_are_spared_unless_named():
         model = prune(language_model(), 0.75)
     assert nonzeros(model) == [16, 160]
     assert model_sparsity(model) == pytest.approx(48 / 224)
-    for options in ({"sparsity": 0.5, "layers": "0"}, {"sparsity": 0.5, "layers": "2"}, {"sparsity": {"0": 0.5}}):
-        assert nonzeros(prune(language_model(), **options)) == [64, 80]
+    for name in "02":
+        model = prune(language_model(), 0.25, layers=name)
+        assert list(weight_scores(model, layers=name)) == [name]
+        assert nonzeros(prune(model, {"2": 0.5})) == [64, 80]
+        assert len(list(model.buffers())) == 1
 
 
 def test_a_pruned_embedding_takes_sparse_gradients_and_new_rows():
