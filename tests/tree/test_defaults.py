@@ -81,6 +81,8 @@ def test_scores_on_the_roots_are_regressed(root_only):
     predictions, targets = learn.get_preds()
     assert targets.tolist() == [float(tree.label) for tree in trees]
     assert (predictions[:, 0] - targets).square().mean() < targets.var() / 3
+    with pytest.warns(UserWarning, match="no targets.*no score"):
+        assert len(learn.dls.test_dl([trees[0], trees[1].with_root_label(None)]).one_batch()) == 1
     learn.export()
     assert load_learner("export.pkl").predict(trees[0].with_root_label(None))[2] == pytest.approx(predictions[0], 1e-5)
 

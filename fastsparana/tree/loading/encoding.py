@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/tree/loading/encoding.ipynb #f138ba66
+# %% ../../../nbs/api/tree/loading/encoding.ipynb #0f4bc1eb
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from copy import copy
 from functools import partial
-from itertools import islice
 from numbers import Number
 from typing import Any
 
@@ -114,11 +113,7 @@ def encode(dataset: Any, last: EncodedItems | None = None) -> EncodedItems:
     encoded.batch(np.zeros(1, np.int64))  # loads the kernels, which each worker would do again
     return encoded
 
-# %% ../../../nbs/api/tree/loading/encoding.ipynb #cb71c1b4
-# Unlabelled trees fail in `get_y` or in its transforms, and so do trees with other kinds of labels.
-_NO_TARGETS = (LookupError, ValueError, TypeError, AttributeError)
-
-
+# %% ../../../nbs/api/tree/loading/encoding.ipynb #b600ec01
 def _lenient(step: Any) -> Any:
     "A transform that takes a label outside its classes as no label, and notes it in `vocab.o2i`."
     if type(step) in (TreeClasses, Categorize):
@@ -128,36 +123,21 @@ def _lenient(step: Any) -> Any:
     return step
 
 
-def _joined(words: Any, labelled: Any) -> tuple[Any, EncodedItems]:
+def with_targets(inputs: Any, labelled: Any) -> tuple[Any, EncodedItems | None]:
+    "A test set with the targets of `labelled`, if its items are trees that have them."
+    words, are_trees = inputs.tls[0], all(isinstance(item, Tree) for item in inputs.items)
+    if not (len(inputs.tls) == 1 < len(labelled.tls) and are_trees and any(any(tree.labels) for tree in words.items)):
+        return inputs, None
     targets = [each._new(words.items, split_idx=1) for each in labelled.tls[1:]]
     for each in targets:
         each.tfms.fs = L(map(_lenient, each.tfms.fs))
-    encoded = encode(dataset := Datasets(tls=[words, *targets], n_inp=1))
+    try:
+        encoded = encode(dataset := Datasets(tls=[words, *targets], n_inp=1))
+    except (LookupError, ValueError, TypeError, AttributeError) as error:  # `get_y` wants other labels, or other items
+        if len(words) > 1:  # `predict` has no use for a target
+            warnings.warn(f"This test set has no targets, as its trees' labels give none: {error}", stacklevel=2)
+        return inputs, None
     if all((each == NO_LABEL).all() for each in encoded.targets):
-        raise ValueError("No label is among the classes.")
-    return dataset, encoded
-
-
-def _has_targets(words: Any, labelled: Any) -> bool:
-    try:
-        return bool(_joined(words, labelled))
-    except _NO_TARGETS:
-        return False
-
-
-def with_targets(inputs: Any, labelled: Any) -> tuple[Any, EncodedItems | None]:
-    "A test set with the targets of `labelled`, if its items are trees that have them."
-    if not (len(inputs.tls) == 1 < len(labelled.tls) and all(isinstance(item, Tree) for item in inputs.items)):
-        return inputs, None
-    words = inputs.tls[0]
-    if not (with_labels := list(islice((tree for tree in inputs.items if set(tree.labels) != {None}), 10))):
-        return inputs, None
-    try:
-        dataset, encoded = _joined(words, labelled)
-    except _NO_TARGETS as error:
-        if any(_has_targets(words._new([tree], split_idx=1), labelled) for tree in with_labels):
-            message = f"This test set has no targets, as only some of its trees have valid labels: {error}"
-            warnings.warn(message, stacklevel=2)
         return inputs, None
     for step in filter(None, (transform_of(each, TreeClasses | Categorize) for each in dataset.tls[1:])):
         if unknown := [label for label, number in step.vocab.o2i.items() if number == NO_LABEL and label is not None]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TreeDL']
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #fccf441e
+# %% ../../../nbs/api/tree/loading/loader.ipynb #5c7e2866
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +16,6 @@ from fastai.data.load import DataLoader
 from fastai.data.transforms import Category, ToTensor
 from fastai.interpret import plot_top_losses
 from fastai.torch_core import to_cpu
-from fastcore.basics import noop
 from fastcore.foundation import L
 from torch import Tensor
 
@@ -26,9 +25,9 @@ from fastsparana.tree.loading.transforms import TreeClasses
 from fastsparana.tree.plots import show_trees
 from fastsparana.tree.tree import Tree
 
-# %% ../../../nbs/api/tree/loading/loader.ipynb #633e1fd4
+# %% ../../../nbs/api/tree/loading/loader.ipynb #9ca8c2d0
 def _acts(transform: Any) -> bool:
-    return type(transform) is not ToTensor and getattr(transform, "init_enc", None) is not noop
+    return type(transform) is not ToTensor
 
 
 class _Cache:
