@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/core/torch_internals.ipynb #e064d9a5
+# %% ../../nbs/api/core/torch_internals.ipynb #a2a8f788
+import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
 
-# %% ../../nbs/api/core/torch_internals.ipynb #d4a01a80
+# %% ../../nbs/api/core/torch_internals.ipynb #417fb42d
 # For each feature, our names and torch's: "module:attribute".
 _OBJECTS = {
     "reading nested batches and outputs": {
@@ -52,6 +54,7 @@ _OBJECTS = {
         "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "current_graph_task_id": "torch:_C._current_graph_task_id",
         "top_saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
+        "checkpoint_hooks": "torch.utils.checkpoint:_checkpoint_hook",
         "batch_norm_with_statistics": "torch:ops.aten._batch_norm_impl_index",
     },
     "choosing between a kernel and torch's own operators": {
@@ -107,6 +110,7 @@ _ATTRIBUTES: dict[str, tuple[Callable[[], object], dict[str, str]]] = {
 PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 RECURRENT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
+RERUN_FUNCTION = "run_function"  # of the node that a re-entrant checkpoint puts in the graph
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 # %% ../../nbs/api/core/torch_internals.ipynb #e1cccd40
@@ -129,3 +133,16 @@ def __getattr__(name: str) -> Any:
             globals()[name] = found
             return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+# %% ../../nbs/api/core/torch_internals.ipynb #bfe9685e
+def checkpoints_under_way(saving_hook: Any) -> Iterator[tuple[Any, str]]:
+    "For each checkpoint in its forward pass, the object and the attribute that hold the function that it will run again."
+    if saving_hook and getattr(saving_hook, "__qualname__", "").startswith(
+        __getattr__("checkpoint_hooks").__qualname__
+    ):
+        yield inspect.getclosurevars(saving_hook).nonlocals["frame"], "recompute_fn"
+    frame = None if torch.is_grad_enabled() else inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is CheckpointFunction.forward.__code__ and hasattr(frame.f_locals["ctx"], RERUN_FUNCTION):
+            yield frame.f_locals["ctx"], RERUN_FUNCTION
+        frame = frame.f_back

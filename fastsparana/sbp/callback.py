@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SBPCallback', 'sbp_splitter']
 
-# %% ../../nbs/api/sbp/callback.ipynb #de198799
+# %% ../../nbs/api/sbp/callback.ipynb #3c835e76
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,14 +13,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import module_tree
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.sites import Modules, Ratios, Settings, find_sites, is_spatial
 
-# %% ../../nbs/api/sbp/callback.ipynb #fae7382d
+# %% ../../nbs/api/sbp/callback.ipynb #d8fc61cf
 class SBPCallback(ScopedCallback):
     "Back-propagate through only some frames or tokens of a model's lower part, and store only their activations."
+
+    order = orders.SBP
 
     def __init__(
         self,
@@ -30,7 +33,8 @@ class SBPCallback(ScopedCallback):
         | Callable[..., Any] = "uniform",  # Or "diverse_feature", "diverse_gradient", "checkerboard", a function
         rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
         *,
-        time_dim: int | None = None,  # The time axis of a named encoder's input, where it cannot be inferred
+        time_dim: int
+        | None = None,  # The axis of a named encoder's frames or a block's tokens, where it cannot be inferred
         n_frames: int | None = None,  # The clip length, where time is folded into the batch and it cannot be inferred
         whole_blocks: int | None = None,  # How many top transformer blocks keep all gradients; by default a third
         class_tokens: int | None = None,  # How many leading tokens are always kept; by default the model's class tokens

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['stochastic_backprop']
 
-# %% ../../nbs/api/sbp/context.ipynb #3cd4e1e2
+# %% ../../nbs/api/sbp/context.ipynb #2cd922d5
 import sys
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -20,11 +20,13 @@ from torch import Tensor, nn
 from fastsparana.core.members import ensemble_of, module_tree, one_by_one
 from fastsparana.core.overrides import override_attribute, override_forward
 from fastsparana.sbp.blocks import is_inside
+from fastsparana.sbp.engine.checks import findings_on
 from fastsparana.sbp.engine.draws import generator_fingerprint
 from fastsparana.sbp.engine.frames import keep_frames
 from fastsparana.sbp.engine.graphs import in_backward, saving_hook, tensors_of
-from fastsparana.sbp.engine.layouts import Layout, clip_shape
+from fastsparana.sbp.engine.layouts import FrameLayout, clip_shape
 from fastsparana.sbp.engine.passes import ForwardPass, recall
+from fastsparana.sbp.engine.picks import NotSeparableError
 from fastsparana.sbp.engine.tokens import BlockRun
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
@@ -39,7 +41,7 @@ from fastsparana.sbp.sites import (
 
 Forward = Callable[..., Any]
 
-# %% ../../nbs/api/sbp/context.ipynb #d5a1b48c
+# %% ../../nbs/api/sbp/context.ipynb #4d91aff4
 @dataclass
 class _Clock:
     "The clips that a running `TimeDistributed` was given, and the step that it has reached."
@@ -49,11 +51,11 @@ class _Clock:
     frames: int
     step: int | None
 
-    def layout(self, x: Tensor) -> Layout:
+    def layout(self, x: Tensor) -> FrameLayout:
         rows = self.clips * (self.frames if self.step is None else 1)
         if len(x) != rows:
             raise ValueError(f"TimeDistributed was given {rows} frames, and the named module in it {tuple(x.shape)}.")
-        return Layout(self.clips, self.frames, step=self.step)
+        return FrameLayout(self.clips, self.frames, step=self.step)
 
 
 def _first_tensor(site: Site, args: Any, kwargs: Any) -> Tensor:
@@ -67,7 +69,10 @@ def _first_tensor(site: Site, args: Any, kwargs: Any) -> Tensor:
 
 def _report_norms(clock: _Clock, outputs: list[Tensor], time_dim: int) -> None:
     "Show a sampler all the steps of a `TimeDistributed` that ran one at a time."
-    choice, layout = clock.forward_pass.draw.choice((clock.frames,), clock.clips), Layout(clock.clips, clock.frames)
+    choice, layout = (
+        clock.forward_pass.draw.choice((clock.frames,), clock.clips),
+        FrameLayout(clock.clips, clock.frames),
+    )
 
     def tell(name: str, x: Tensor) -> None:
         choice.tell(name, layout.norms([x.movedim(time_dim, 1).flatten(0, 1)]))
@@ -79,13 +84,12 @@ def _report_norms(clock: _Clock, outputs: list[Tensor], time_dim: int) -> None:
         if choice.wants("gradients") and output.requires_grad:
             output.register_hook(lambda grad: None if grad is None else tell("gradients", grad))
 
-# %% ../../nbs/api/sbp/context.ipynb #afe73308
+# %% ../../nbs/api/sbp/context.ipynb #96ccef3f
 class Engine:
     "Puts SBP on a model for the length of a `with` block."
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._has_applied = settings, False
-        self._uses: Counter[str] = Counter()
         self._passes: deque[ForwardPass] = deque(maxlen=64)  # the newest first
         self._running: ForwardPass | None = None
         self._clock: _Clock | None = None
@@ -124,7 +128,12 @@ class Engine:
                         override_forward(module, _eager(partial(self._time_distributed, Site(name, module))))
                     )
             stack.enter_context(override_forward(root, self._model))
-            yield
+            try:
+                yield
+            except NotSeparableError:
+                for site in self._sites:  # so that another try is checked too
+                    findings_on(site.module).calls.clear()
+                raise
 
     def _close(self) -> None:
         if self._passes:
@@ -149,7 +158,7 @@ class Engine:
         running.draw.close()
         running.finish(tensors_of(output))
         self._has_applied |= bool(running.calls)
-        if not self._has_applied:
+        if not self._has_applied and 0 not in (running.clip or ()):
             names = ", ".join(repr(site.name) for site in self._sites)
             raise ValueError(
                 f"SBP had nothing to apply to: {names} did not run, or ran only as a head, or added no branch to its input. {HOW_TO_NAME}"
@@ -158,6 +167,8 @@ class Engine:
 
     def _decide(self, site: Site, x: Tensor, decide: Callable[[ForwardPass], Any]) -> Any:
         "What this call of `site` keeps: the earlier decision if a checkpoint is repeating the call."
+        if not x.numel():
+            return None
         running = self._clock.forward_pass if self._clock else self._running
         if running is None and in_backward() and (visit := recall(self._passes, site, x)):
             return visit.decision
@@ -172,10 +183,6 @@ class Engine:
             running.remember(site, x, decision)
         return decision
 
-    def _is_check_due(self, site: Site) -> bool:
-        self._uses[site.name] += not in_backward()
-        return self._uses[site.name].bit_count() <= 1
-
     def _encoder(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         x, clock = _first_tensor(site, args, kwargs), self._clock
         call = self._decide(
@@ -185,7 +192,9 @@ class Engine:
             return forward(*args, **kwargs)
         module: Any = site.module
         module = module.module if is_time_distributed(module) else module
-        return keep_frames(module, forward, args, kwargs, call, self._is_check_due(site))
+        question = call.layout.frames, call.layout.time_dim, call.layout.step, module.training
+        check = findings_on(site.module).is_due(question, x.device, counts=not in_backward())
+        return keep_frames(module, forward, args, kwargs, call, check)
 
     def _time_distributed(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         module: Any = site.module

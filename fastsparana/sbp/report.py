@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['measure_sbp']
 
-# %% ../../nbs/api/sbp/report.ipynb #9fab7e4e
-import copy
+# %% ../../nbs/api/sbp/report.ipynb #b74d63b1
+import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,61 +18,60 @@ from typing import Any
 import matplotlib.pyplot as plt
 import pandas as pd
 import torch
-from fastai.callback.fp16 import AMPMode, MixedPrecision
-from fastai.callback.training import BnFreeze, set_bn_eval
 from fastai.learner import Learner
-from fastai.torch_core import get_random_states, set_random_states, to_device
+from fastai.torch_core import to_device
 
-from fastsparana.core.members import module_tree
-from fastsparana.core.memory import peak_memory
+from fastsparana.core.devices import synchronize
+from fastsparana.core.learner.passes import side_pass, to_data_device
+from fastsparana.core.members import module_tree, unwrapped
+from fastsparana.core.memory import peak_memory, reports_memory
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.checkpoints import checkpointed
 from fastsparana.sbp.context import Engine
-from fastsparana.sbp.engine.replay import Snapshot
 from fastsparana.sbp.plots import draw_kept_by_ratio
 from fastsparana.sbp.sites import Settings, find_sites
 
-# %% ../../nbs/api/sbp/report.ipynb #94388784
-@contextmanager
-def _left_as_it_was(learn: Learner) -> Iterator[None]:
-    "Training mode and zeroed gradients, for passes that leave no trace."
-    with ExitStack() as stack:
-        stack.callback(set_random_states, **get_random_states())
-        stack.callback(setattr, learn.dls.train, "rng", copy.copy(learn.dls.train.rng))
-        stack.enter_context(Snapshot(learn.model).restored())
-        for parameter in (each for each in learn.model.parameters() if each.requires_grad):
-            stack.callback(setattr, parameter, "grad", parameter.grad)
-            parameter.grad = torch.zeros_like(parameter)
-        learn.model.train()
-        if any(isinstance(each, BnFreeze) for each in learn.cbs):
-            set_bn_eval(learn.model)
-        yield
-
-
-def _autocast(learn: Learner, device: torch.device) -> AbstractContextManager[Any]:
-    modes = [each.amp_mode for each in learn.cbs if isinstance(each, MixedPrecision)]
-    if not modes or device.type != "cuda":
-        return nullcontext()
-    return torch.autocast("cuda", torch.bfloat16 if modes[0] == AMPMode.BF16 else torch.float16)
+# %% ../../nbs/api/sbp/report.ipynb #74cc2208
+Method = Callable[[], AbstractContextManager[Any]]
+Meter = Callable[[Callable[[], None], torch.device], float]
 
 
 def _seconds(step: Callable[[], None], device: torch.device) -> float:
+    synchronize(device)
     start = time.perf_counter()
     step()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    synchronize(device)
     return time.perf_counter() - start
 
 
-def _measure(steps: dict[str, Callable[[], None]], repeats: int, device: torch.device) -> pd.DataFrame:
+def _mebibytes(step: Callable[[], None], device: torch.device) -> float:
+    return peak_memory(step, device) / 2**20 if reports_memory(device) else math.nan
+
+
+def _one_step(learn: Learner, batch: Any, method: Method, meter: Meter, device: torch.device) -> float:
+    with side_pass(learn, [batch], training=True, train_model=True, gradients=True) as steps:
+        for parameter in (each for each in learn.model.parameters() if each.requires_grad):
+            parameter.grad = torch.zeros_like(parameter)
+
+        def step() -> None:
+            with method():
+                if (loss := next(steps).loss) is None:
+                    raise ValueError("measure_sbp needs a batch with targets, from which to take a loss.")
+                loss.backward()
+
+        return meter(step, device)
+
+
+def _measure(
+    learn: Learner, batch: Any, methods: dict[str, Method], repeats: int, device: torch.device
+) -> pd.DataFrame:
+    steps = {name: partial(_one_step, learn, batch, method, device=device) for name, method in methods.items()}
     peaks: dict[str, float] = {}
     for name, step in steps.items():
-        try:
-            _seconds(step, device)
-            peaks[name] = peak_memory(step, device) / 2**20
-        except torch.OutOfMemoryError:
-            continue
-    rounds = [{name: _seconds(steps[name], device) for name in peaks} for _ in range(repeats)]
+        with suppress(torch.OutOfMemoryError):
+            step(_seconds)
+            peaks[name] = step(_mebibytes)
+    rounds = [{name: steps[name](_seconds) for name in peaks} for _ in range(repeats)]
     seconds = {name: statistics.median(each[name] for each in rounds) for name in peaks}
     table = pd.DataFrame({"peak_mib": peaks, "seconds": seconds}, index=list(steps), dtype=float)
     return table.assign(peak=table.peak_mib / table.peak_mib.iloc[0], time=table.seconds / table.seconds.iloc[0])
@@ -93,7 +92,7 @@ def _plot(table: pd.DataFrame, masks: dict[float, torch.Tensor], batch: Any) -> 
     if masks:
         draw_kept_by_ratio(axes["kept"], masks, batch)
 
-# %% ../../nbs/api/sbp/report.ipynb #6a9f2041
+# %% ../../nbs/api/sbp/report.ipynb #77e12f31
 def measure_sbp(
     learn: Learner,  # With or without an `SBPCallback`
     ratios: Sequence[float] = (0.125, 0.25, 0.5),  # The keep ratios to try
@@ -111,29 +110,17 @@ def measure_sbp(
     )
     options = {"modules": given.named()} | options
     engines = {ratio: Engine(replace(given, keep_ratio=ratio, **options)) for ratio in ratios}
-    model, tree, device = learn.model, module_tree(learn.model), next(learn.model.parameters()).device
+    model, tree, device = unwrapped(learn.model), module_tree(learn.model), to_data_device(learn)
     sites = find_sites(tree, replace(given, keep_ratio=1, **options))
-    if torch.device(learn.dls.device or device) != device:
-        device = torch.device(learn.dls.device)
-        model.to(device)
-
-    with _left_as_it_was(learn):
-        items = to_device(tuple(learn.dls.one_batch() if batch is None else batch), device)
-        n_inputs = getattr(learn.dls, "n_inp", max(1, len(items) - 1))
-
-        def step(*contexts: Callable[[], AbstractContextManager[Any]]) -> None:
-            with ExitStack() as stack:
-                for context in contexts:
-                    stack.enter_context(context())
-                with _autocast(learn, device):
-                    loss = learn.loss_func(model(*items[:n_inputs]), *items[n_inputs:])
-                loss.backward()
-
-        steps: dict[str, Callable[[], None]] = {"ordinary": step}
-        if tree is model:  # a checkpoint would find an ensemble's stacked weights in place of the member's
-            steps["checkpointing"] = partial(step, partial(checkpointed, tree, sites))
-        steps |= {f"SBP {ratio:g}": partial(step, partial(engine.applied, model)) for ratio, engine in engines.items()}
-        table = _measure(steps, repeats, device)
+    if batch is None:
+        with side_pass(learn, training=True):
+            batch = next(iter(learn.dl))
+    items = to_device(tuple(batch), device)
+    methods: dict[str, Method] = {"ordinary": nullcontext}
+    if tree is model:  # a checkpoint would find an ensemble's stacked weights in place of the member's
+        methods["checkpointing"] = partial(checkpointed, tree, sites)
+    methods |= {f"SBP {ratio:g}": partial(engine.applied, model) for ratio, engine in engines.items()}
+    table = _measure(learn, items, methods, repeats, device)
     table = table.reindex(["ordinary", "checkpointing", *table.index[-len(ratios) :]])
     table.insert(0, "keep_ratio", [1.0, 1.0, *ratios])
     if plot:

@@ -12,7 +12,7 @@ from torchvision.ops import StochasticDepth
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.engine.layouts import Layout
+from fastsparana.sbp.engine.layouts import FrameLayout
 from tests.sbp.models import (
     Apply,
     Checkpointed,
@@ -191,7 +191,7 @@ def test_every_clip_keeps_its_share_in_layouts_of_one_shape(order, n_clips, samp
 
 def test_norms_follow_a_fold_that_has_time_first():
     x = torch.randn(3, 8, 5)
-    norms = Layout(3, 8, time_first=True).norms([x.transpose(0, 1).flatten(0, 1)])
+    norms = FrameLayout(3, 8, time_first=True).norms([x.transpose(0, 1).flatten(0, 1)])
     torch.testing.assert_close(norms.float(), x.norm(dim=2).float())
 
 
@@ -331,6 +331,22 @@ def test_an_encoder_that_mixes_frames_is_refused(mix, norm):
     model = Apply(lambda self, x: self.cnn(x[0]), cnn=nn.Sequential(encoder(norm), Apply(mix)))
     with stochastic_backprop(model, modules="cnn"), pytest.raises(RuntimeError, match=r"'cnn'.*each frame alone"):
         model(clips(1, 16))
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_slight_mixing_of_frames_is_noticed_in_bfloat16(dropout):
+    torch.set_default_dtype(torch.float32)
+    mix = Apply(lambda self, x: x + 0.03 * x.roll(1, 1))
+    model = nn.Sequential(nn.Sequential(nn.Linear(16, 16), mix, nn.Dropout(dropout)))
+    for _ in range(3):
+        with pytest.raises(RuntimeError, match="each frame alone"), stochastic_backprop(model, modules="0"):
+            torch.autocast("cpu")(model)(torch.randn(4, 16, 16))
+
+
+def test_an_empty_batch_is_ordinary():
+    model = Apply(lambda self, x: self.cnn(x.flatten(0, 1)), cnn=encoder(norm=False))
+    with stochastic_backprop(model, modules="cnn"):
+        assert model(clips(0)).shape == (0, 6)
 
 
 def test_an_encoder_that_overwrites_its_input():

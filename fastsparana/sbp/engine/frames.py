@@ -5,24 +5,24 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/frames.ipynb #ff8a838d
+# %% ../../../nbs/api/sbp/engine/frames.ipynb #57433227
 import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from fastsparana.core import torch_internals
+from fastsparana.sbp.engine.checks import check_repeated, findings_on, precision_of
 from fastsparana.sbp.engine.draws import Choice
 from fastsparana.sbp.engine.graphs import graft, tensors_of, without_graph
-from fastsparana.sbp.engine.layouts import Layout
-from fastsparana.sbp.engine.picks import Pick, check_repeated, explained
-from fastsparana.sbp.engine.replay import Recording, Snapshot, defer
+from fastsparana.sbp.engine.layouts import FrameLayout
+from fastsparana.sbp.engine.picks import Pick, explained
+from fastsparana.sbp.engine.replay import Recording, ModuleState, defer
 from fastsparana.sbp.engine.tape import BlankTape, TapeNeededError
 
 _ADVICE = (
@@ -30,13 +30,13 @@ _ADVICE = (
     "or give time_dim= or n_frames= if its frames lie elsewhere than SBP assumed."
 )
 
-# %% ../../../nbs/api/sbp/engine/frames.ipynb #96e67614
+# %% ../../../nbs/api/sbp/engine/frames.ipynb #d8bdb525
 @dataclass(eq=False)
 class FrameCall:
     "Which frames one call of an encoder keeps."
 
     name: str
-    layout: Layout
+    layout: FrameLayout
     choice: Choice
     ratio: float
     rescale: bool
@@ -69,15 +69,15 @@ class FrameCall:
 class _Encoder:
     "A call of `forward`, as a function from its tensor arguments to its tensor results."
 
-    def __init__(self, forward: Callable[..., Any], args: Any, kwargs: Any, layout: Layout) -> None:
-        leaves, self.input_spec = tree_flatten((args, kwargs))
+    def __init__(self, forward: Callable[..., Any], args: Any, kwargs: Any, layout: FrameLayout) -> None:
+        leaves, self.input_spec = torch_internals.tree_flatten((args, kwargs))
         self.forward, self.inputs = forward, tensors_of(leaves)
         self.arguments = _without_tensors(leaves)
         self.per_frame = [layout.holds_frames(each) for each in self.inputs]
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        args, kwargs = tree_unflatten(_with_tensors(self.arguments, inputs), self.input_spec)
-        leaves, self.output_spec = tree_flatten(self.forward(*args, **kwargs))
+        args, kwargs = torch_internals.tree_unflatten(_with_tensors(self.arguments, inputs), self.input_spec)
+        leaves, self.output_spec = torch_internals.tree_flatten(self.forward(*args, **kwargs))
         for leaf in leaves:
             if not isinstance(leaf, Tensor | int | float | str | None):
                 raise TypeError(f"SBP needs tensors, or tuples, lists and dicts of them, not a {type(leaf).__name__}.")
@@ -88,7 +88,7 @@ class _Encoder:
         return [pick.take(x, pick.axis) if split else x for x, split in zip(inputs, self.per_frame, strict=True)]
 
     def result(self, outputs: Sequence[Tensor]) -> Any:
-        return tree_unflatten(_with_tensors(self.results, outputs), self.output_spec)
+        return torch_internals.tree_unflatten(_with_tensors(self.results, outputs), self.output_spec)
 
 
 def _without_tensors(leaves: list[Any]) -> list[Any]:
@@ -104,37 +104,68 @@ def _check_all(outputs: Sequence[Tensor], kept: Sequence[Tensor], pick: Pick) ->
     for whole, part in zip(outputs, kept, strict=True):
         check_repeated(pick.take_like(whole, part.shape), part)
 
-# %% ../../../nbs/api/sbp/engine/frames.ipynb #6db1dda7
+# %% ../../../nbs/api/sbp/engine/frames.ipynb #89bdd0c6
 def _needs_one_pass(module: nn.Module) -> bool:
     "Whether it is plain from the layers that the frames cannot go through in chunks."
-    return any(
-        (each.training and (isinstance(each, _BatchNorm) or (isinstance(each, nn.Dropout) and each.p > 0)))
-        or (each is not module and bool(each._forward_hooks or each._forward_pre_hooks))
+    return findings_on(module).changes_buffers or any(
+        (
+            each.training
+            and (isinstance(each, torch_internals.BatchNorm) or (isinstance(each, nn.Dropout) and each.p > 0))
+        )
+        or (each is not module and bool(torch_internals.forward_hooks(each) or torch_internals.forward_pre_hooks(each)))
         for each in module.modules()
     )
 
 
-def _in_chunks(module: nn.Module, encoder: _Encoder, pick: Pick, rows: Tensor) -> list[Tensor] | None:
-    "Outputs with the frames `rows` filled in, or None if that would not be the ordinary forward pass."
-    snapshot, python_random, axis = Snapshot(module), random.getstate(), pick.axis
+def _check_alone(
+    run: Callable[[list[Tensor]], list[Tensor]], encoder: _Encoder, inputs: list[Tensor], axis: int
+) -> None:
+    "Where rounding could hide a dependence on other frames, change them. The same kernels then give the same bits."
+    n = next((x.shape[axis] for x, split in zip(inputs, encoder.per_frame, strict=True) if split), 0)
+    if n > 1 and precision_of(inputs[0]) > 1e-4:
+        pairs = zip(inputs, encoder.per_frame, strict=True)
+        copies = [torch.empty_like(x).copy_(x.narrow(axis, n // 2, 1)) if split else x for x, split in pairs]
+        for first, second in zip(run([x.clone() for x in inputs]), run(copies), strict=True):
+            if first.shape[axis : axis + 1] == (n,):
+                check_repeated(first.select(axis, n // 2), second.select(axis, n // 2), precision_of(first) / 2 + 2e-3)
+
+
+def _in_chunks(module: nn.Module, encoder: _Encoder, pick: Pick, check: bool) -> list[Tensor] | None:
+    "Outputs with the dropped frames filled in, or None if that would not be the ordinary forward pass."
+    snapshot, python_random, axis = ModuleState(module), random.getstate(), pick.axis
     outputs: list[Tensor] = []
     n_kept = pick.index.shape[1]
-    with without_graph(), snapshot.restored():
+
+    @cache
+    def chunks(device: torch.device) -> Sequence[Tensor]:
+        order = pick.order_on(device)[0]
+        rows, witness = order[n_kept:], order[n_kept - 1 : n_kept]
+        # A kept frame that also runs among the dropped ones shows whether its output depends on its neighbours.
+        rows = torch.cat([rows[:1], witness, rows[1:]]) if check or not len(rows) else rows
         # Chunks as large as the kept part cost less memory than its graph. Very small ones cost time.
-        for chunk in rows.split(max(n_kept, min(2 * n_kept, 8))):
-            inputs = encoder.part(encoder.inputs, replace(pick, index=chunk[None]))
+        return rows.split(max(n_kept, min(2 * n_kept, 8)))
+
+    def inputs_of(i: int) -> list[Tensor]:
+        pairs = zip(encoder.inputs, encoder.per_frame, strict=True)
+        return [x.index_select(axis, chunks(x.device)[i]) if split else x for x, split in pairs]
+
+    with without_graph(), snapshot.restored():
+        for i, chunk in enumerate(chunks(encoder.inputs[0].device)):
             try:
                 with BlankTape().recording():
-                    parts = encoder(inputs)
+                    parts = encoder(inputs_of(i))
             except TapeNeededError:
                 parts = []
+            findings_on(module).changes_buffers |= not i and snapshot.buffers_changed(by_value=check)
             has_frames = parts and all(each.shape[axis : axis + 1] == chunk.shape for each in parts)
-            if not has_frames or random.getstate() != python_random or (not outputs and snapshot.buffers_changed()):
+            if not has_frames or random.getstate() != python_random or findings_on(module).changes_buffers:
                 random.setstate(python_random)
                 return None
             outputs = outputs or [x.new_empty(*x.shape[:axis], pick.n, *x.shape[axis + 1 :]) for x in parts]
             for whole, part in zip(outputs, parts, strict=True):
-                whole.index_copy_(axis, chunk.to(whole.device), part)
+                whole.index_copy_(axis, chunks(whole.device)[i], part)
+        if check:
+            _check_alone(encoder, encoder, inputs_of(0), axis)
     return outputs
 
 
@@ -142,18 +173,14 @@ def _split(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool) -
     pick = call.pick()
     if len(pick.index) > 1 or pick.axis > 1 or _needs_one_pass(module):
         return None
-    rows = torch.arange(pick.n)
-    rows, witness = rows[~torch.isin(rows, pick.index)], pick.index[0, -1:]
-    # A kept frame that also runs among the dropped ones shows whether its output depends on its neighbours.
-    rows = torch.cat([rows[:1], witness, rows[1:]]) if check or not len(rows) else rows
-    outputs = _in_chunks(module, encoder, pick, rows)
+    outputs = _in_chunks(module, encoder, pick, check)
     if outputs is None:
         return None
     kept = encoder(encoder.part(encoder.inputs, pick))
     for whole, part in zip(outputs, kept, strict=True):
         if check:
-            check_repeated(whole.select(pick.axis, int(witness)), part.select(pick.axis, -1))
-        whole.index_copy_(pick.axis, pick.index[0].to(whole.device), part.detach())
+            check_repeated(whole.select(pick.axis, int(pick.index[0, -1])), part.select(pick.axis, -1))
+        whole.index_copy_(pick.axis, pick.index_on(whole.device)[0], part.detach())
     return graft(outputs, kept, call.pick)
 
 
@@ -180,7 +207,16 @@ def _recorded(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool
     if inputs is None:
         call.choice.tell("features", call.layout.norms(outputs))
         inputs = encoder.part(encoder.inputs, call.pick())
-    with explained(call.name, _ADVICE), recording.replaying(pick := call.pick(), check):
+    pick = call.pick()
+
+    def again(inputs: list[Tensor]) -> list[Tensor]:
+        with recording.replaying(pick, check=False), torch.no_grad():
+            return encoder(inputs)
+
+    if check:
+        with explained(call.name, _ADVICE), torch.no_grad():
+            _check_alone(again, encoder, inputs, pick.axis)
+    with explained(call.name, _ADVICE), recording.replaying(pick, check):
         kept = encoder(inputs)
         if check:
             _check_all(outputs, kept, pick)
@@ -211,13 +247,17 @@ def _deferred(module: nn.Module, encoder: _Encoder, call: FrameCall, check: bool
 
     return defer(outputs, encoder.inputs, recording, rerun)
 
-# %% ../../../nbs/api/sbp/engine/frames.ipynb #55989276
+# %% ../../../nbs/api/sbp/engine/frames.ipynb #2bc19d1f
 def keep_frames(
     module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, call: FrameCall, check: bool
 ) -> Any:
     "`forward(*args, **kwargs)`, with a backward path for the frames that `call` keeps."
     encoder, needs = _Encoder(forward, args, kwargs, call.layout), call.choice.sampler.needs
-    held = (each for part in module.modules() for each in (*part._parameters.values(), *vars(part).values()))
+    held = (
+        each
+        for part in module.modules()
+        for each in (*torch_internals.parameter_table(part).values(), *vars(part).values())
+    )
     if not any(isinstance(each, Tensor) and each.requires_grad for each in (*encoder.inputs, *held)):
         return forward(*args, **kwargs)
     outputs = None

@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 from fastsparana.core import torch_internals
 from fastsparana.sbp.engine.picks import Pick, plain, typed_like
 
-# %% ../../../nbs/api/sbp/engine/graphs.ipynb #9b6e31db
+# %% ../../../nbs/api/sbp/engine/graphs.ipynb #29f3cfaf
 def in_backward() -> bool:
     return torch_internals.current_graph_task_id() != -1
 
@@ -26,6 +26,10 @@ def saving_hook() -> Any:
     "The hook through which autograd now saves tensors, as it does inside a checkpoint, or None."
     hooks = torch_internals.top_saved_tensors_hooks(False)
     return hooks and hooks[0]
+
+
+def autocast_now(kind: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def autocast_to(kind: str, dtype: torch.dtype | None) -> torch.autocast:

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from fastsparana.sbp.engine.picks import Pick
 
-# %% ../../../nbs/api/sbp/engine/layouts.ipynb #4a0d1892
+# %% ../../../nbs/api/sbp/engine/layouts.ipynb #d71087fe
 @dataclass(frozen=True)
-class Layout:
+class FrameLayout:
     "How the frames of `clips` clips lie in a module's input."
 
     clips: int
@@ -65,7 +65,7 @@ class Layout:
                 squares += sums.view(self.frames, -1).T if self.time_first else sums.view_as(squares)
         return squares.sqrt()
 
-# %% ../../../nbs/api/sbp/engine/layouts.ipynb #4704a8a8
+# %% ../../../nbs/api/sbp/engine/layouts.ipynb #0417fe13
 def clip_shape(args: Sequence[Any]) -> tuple[int, ...] | None:
     "The shape of a model's first tensor argument, with a sequence of frames counted as `(batch, time, ...)`."
     for value in args:
@@ -82,30 +82,30 @@ def clip_shape(args: Sequence[Any]) -> tuple[int, ...] | None:
 
 def infer_layout(
     module: nn.Module, x: Tensor, clip: tuple[int, ...], calls: int, time_dim: int | None, n_frames: int | None
-) -> Layout:
+) -> FrameLayout:
     "The layout of `x`, where the model was given a batch of shape `clip` and has called `module` `calls` times before."
     if time_dim is not None:
         if not -x.ndim <= time_dim < x.ndim:
             raise ValueError(f"time_dim is {time_dim}, and the module's input has shape {tuple(x.shape)}.")
-        return Layout(len(x) if time_dim % x.ndim else 1, x.shape[time_dim], time_dim % x.ndim)
+        return FrameLayout(len(x) if time_dim % x.ndim else 1, x.shape[time_dim], time_dim % x.ndim)
     kinds = {type(each).__name__[-2:] for each in module.modules()}
     is_rows = x.ndim <= 2 or (x.ndim == 4 and ("2d" in kinds or x.shape[1:2] != clip[1:2]))
     if len(x) == clip[0] and x.ndim < len(clip) and (is_rows or x.shape[1] not in clip[1:3]):
         channels_first = x.ndim == 4 and clip[1] == x.shape[1] != clip[2]
         frames = n_frames or clip[2 if channels_first else 1]
-        return Layout(len(x), frames, step=calls % frames)
+        return FrameLayout(len(x), frames, step=calls % frames)
     if len(x) == clip[0] and not is_rows:
         axis = 2 if x.ndim == 5 and "3d" in kinds and x.shape[1] != n_frames else 1
-        return Layout(len(x), x.shape[axis], axis)
+        return FrameLayout(len(x), x.shape[axis], axis)
     is_one_clip = x.ndim < len(clip) and len(x) == clip[1]
     is_fold = len(x) > clip[0] and len(x) % clip[0] == 0 and not is_one_clip
     frames = n_frames or (len(x) // clip[0] if is_fold else len(x))
     if len(x) % frames:
         raise ValueError(f"n_frames is {frames}, which does not divide the module's batch of {len(x)} frames.")
-    return Layout(len(x) // frames, frames)
+    return FrameLayout(len(x) // frames, frames)
 
 
-def checked_against_input(layout: Layout, x: Tensor, clips: Any) -> Layout:
+def checked_against_input(layout: FrameLayout, x: Tensor, clips: Any) -> FrameLayout:
     "`layout`, unless `x` holds the very frames of the model's input `clips` in another order that has the same shape."
     if not isinstance(clips, Tensor) or layout.time_dim is not None or layout.clips == 1:
         return layout
@@ -119,4 +119,4 @@ def checked_against_input(layout: Layout, x: Tensor, clips: Any) -> Layout:
         return layout
     rows = torch.arange(len(x), device=x.device) + layout.step * len(x)
     is_run_of_frames = torch.equal(x, clips[rows // layout.frames, rows % layout.frames])
-    return Layout(1, len(x)) if is_run_of_frames else layout
+    return FrameLayout(1, len(x)) if is_run_of_frames else layout

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/passes.ipynb #4bb51967
+# %% ../../../nbs/api/sbp/engine/passes.ipynb #c73d7107
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -19,15 +19,16 @@ from torch import Tensor, nn
 from fastsparana.core.members import StackedMembers
 from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.blocks import token_axes
+from fastsparana.sbp.engine.checks import findings_on
 from fastsparana.sbp.engine.draws import Draw, generator_fingerprint
 from fastsparana.sbp.engine.frames import FrameCall, call_behind, share_rescaling
 from fastsparana.sbp.engine.graphs import graph_nodes
-from fastsparana.sbp.engine.layouts import Layout, checked_against_input, infer_layout
+from fastsparana.sbp.engine.layouts import FrameLayout, checked_against_input, infer_layout
 from fastsparana.sbp.engine.samplers import Sampler
 from fastsparana.sbp.engine.tokens import TokenCall, token_units
 from fastsparana.sbp.sites import Settings, Site, is_spatial
 
-# %% ../../../nbs/api/sbp/engine/passes.ipynb #388a1ba9
+# %% ../../../nbs/api/sbp/engine/passes.ipynb #0eb3889c
 @dataclass
 class _Visit:
     site: Site
@@ -83,10 +84,13 @@ class ForwardPass:
         is_learned = any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in upstream)
         return is_spatial(site.module) or not (is_learned or self.history_lost)
 
-    def layout(self, site: Site, x: Tensor) -> Layout:
+    def layout(self, site: Site, x: Tensor) -> FrameLayout:
         settings, clip = self.settings, self.clip or tuple(x.shape)
         layout = infer_layout(site.module, x, clip, self.counts[site.name], settings.time_dim, settings.n_frames)
-        layout = checked_against_input(layout, x, self.first_input)
+        findings, key = findings_on(site.module), (layout, clip[:2], x.ndim)
+        if findings.is_due(key, x.device) or x.is_cpu or key not in findings.layouts:
+            findings.layouts[key] = checked_against_input(layout, x, self.first_input)
+        layout = findings.layouts[key]
         self.counts[site.name] += 1
         if layout.step is not None:
             self.loops[site.name] = layout.frames
@@ -97,7 +101,7 @@ class ForwardPass:
                 )
         return layout
 
-    def frame_call(self, site: Site, layout: Layout) -> FrameCall:
+    def frame_call(self, site: Site, layout: FrameLayout) -> FrameCall:
         choice = self.draw.choice((layout.frames,), layout.clips)
         self.calls[site.name] = call = FrameCall(
             repr(site.name), layout, choice, site.ratio, self.settings.rescale, self.scope
@@ -109,7 +113,7 @@ class ForwardPass:
         time_dim = self.settings.time_dim if x.ndim == 3 else None
         if time_dim not in (None, 0, 1):
             raise ValueError(f"time_dim is {time_dim}, and a block's tokens are on axis 0 or 1 of {tuple(x.shape)}.")
-        axes = token_axes(site.module, x.shape, self.clip and self.clip[0] or None)
+        axes = token_axes(site.module, x.shape, self.clip[0] if self.clip else None)
         axes = axes if time_dim is None else slice(time_dim, time_dim + 1)
         class_tokens = 0 if x.ndim > 3 else min(site.class_tokens, x.shape[axes.start])
         shape = x.shape[axes] if x.ndim > 3 else (x.shape[axes.start] - class_tokens,)

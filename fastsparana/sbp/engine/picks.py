@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/picks.ipynb #f15a045e
+# %% ../../../nbs/api/sbp/engine/picks.ipynb #793a22a5
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from torch import Tensor
 
 from fastsparana.core.devices import upload
 
-# %% ../../../nbs/api/sbp/engine/picks.ipynb #29dfe46f
+# %% ../../../nbs/api/sbp/engine/picks.ipynb #3ced15dc
 def plain(x: Tensor) -> Tensor:
     "`x` without fastai's tensor class, whose results are all views: a custom function's could not be changed in place."
     return x if type(x) is Tensor else x.as_subclass(Tensor)
@@ -137,16 +138,11 @@ class Pick:
             raise NotSeparableError(f"a tensor of shape {tuple(full.shape)} became one of shape {tuple(shape)}")
         return kept
 
-# %% ../../../nbs/api/sbp/engine/picks.ipynb #e6c03ada
-def check_repeated(first: Tensor, second: Tensor) -> None:
-    "Raise unless two passes agree up to rounding."
-    if not first.is_floating_point():
-        return
-    kind = first.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else first.dtype
-    # A GPU may multiply float32 with the precision of float16.
-    epsilon = max(torch.finfo(dtype).eps, torch.finfo(first.dtype).eps, 1e-3 if kind != "cpu" else 1e-7)
-    first, second = (each.detach().as_subclass(Tensor).float() for each in (first, second))
-    error, size = (first - second).norm(), first.norm()
-    if error > epsilon**0.5 * 2 * size + 1e-12:
-        raise NotSeparableError(f"its values changed by {error / size:.1%} when it ran on the kept part alone")
+    def put_like(self, kept: Tensor, shape: Sequence[int]) -> Tensor:
+        "A tensor of `shape` whose kept part is `kept`, with ones elsewhere."
+        axis = next((axis for axis, (a, b) in enumerate(zip(kept.shape, shape, strict=True)) if a != b), None)
+        if axis is None:
+            return kept
+        rows = torch.arange(math.prod(shape[: axis + 1]), device=kept.device).view(shape[: axis + 1])
+        rows = self.take_like(rows, kept.shape[: axis + 1]).flatten()
+        return kept.new_ones(shape).flatten(0, axis).index_copy(0, rows, kept.flatten(0, axis)).view(shape)

@@ -5,43 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #8c8f8d0a
-import random
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #31373136
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from functools import partial
-from types import SimpleNamespace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.utils.checkpoint as checkpointing
 from torch import Tensor, nn
 
-from fastsparana.core.overrides import override_attribute
+from fastsparana.core import torch_internals
+from fastsparana.core.devices import RandomState, undisturbed_randomness
 from fastsparana.core.torch_internals import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, MODULES, PARAMETERS
-from fastsparana.sbp.engine.graphs import deferred, graph_nodes, without_graph
+from fastsparana.sbp.engine.graphs import autocast_now, autocast_to, deferred, graph_nodes, saving_hook, without_graph
 from fastsparana.sbp.engine.picks import Pick
 from fastsparana.sbp.engine.tape import Playback, Tape
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #02020ec5
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #1416b386
 def _is_state(buffer: Tensor | None) -> bool:
     "Whether a forward pass might update `buffer`. Tables of indices are large and stay as they are."
     return buffer is not None and not buffer.requires_grad and (buffer.is_floating_point() or buffer.numel() == 1)
 
 
-class Snapshot:
+class ModuleState:
     "A module tree as it is now: its hooks and flags, the tensors that it holds, and the values of its buffers."
 
-    _TABLES = ("_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks")
+    _TABLES = (PARAMETERS, BUFFERS, MODULES, FORWARD_HOOKS, FORWARD_PRE_HOOKS)
 
     def __init__(self, module: nn.Module) -> None:
         self.states = {each: self._copy(vars(each), {}) for each in module.modules()}
 
     def _copy(self, state: dict[str, Any], swaps: dict[int, Tensor]) -> dict[str, Any]:
         copy = state | {name: state[name].copy() for name in self._TABLES}
-        copy["_buffers"].update({name: each.clone() for name, each in copy["_buffers"].items() if _is_state(each)})
-        for table in (copy, copy["_parameters"], copy["_buffers"]) if swaps else ():
+        copy[BUFFERS].update({name: each.clone() for name, each in copy[BUFFERS].items() if _is_state(each)})
+        for table in (copy, copy[PARAMETERS], copy[BUFFERS]) if swaps else ():
             table.update({name: swaps[id(each)] for name, each in table.items() if id(each) in swaps})
         return copy
 
@@ -58,48 +55,47 @@ class Snapshot:
         try:
             for module, state in self.states.items():
                 object.__setattr__(module, "__dict__", self._copy(state, swaps or {}))
+            self._copies = {module: dict(torch_internals.buffer_table(module)) for module in self.states}
             yield
         finally:
             for module, state in present.items():
                 object.__setattr__(module, "__dict__", state)
 
-    def buffers_changed(self) -> bool:
-        pairs = (
-            (each, module._buffers[name])
-            for module, state in self.states.items()
-            for name, each in state["_buffers"].items()
-            if module.training and _is_state(each)
-        )
-        return any(now is None or not torch.equal(then, now) for then, now in pairs)
+    def buffers_changed(self, by_value: bool) -> bool:
+        "Whether a pass in `restored` changed a buffer. Only the values show a write to `.data`, and reading them waits."
+        for module, state in self.states.items():
+            for name, then in state[BUFFERS].items() if module.training else ():
+                if _is_state(then):
+                    now = torch_internals.buffer_table(module)[name]
+                    if now is not self._copies[module][name] or torch_internals.tensor_version(now):
+                        return True
+                    if by_value and not torch.equal(then, now):
+                        return True
+        return False
 
-# %% ../../../nbs/api/sbp/engine/replay.ipynb #e6ae4b20
-@contextmanager
-def _checkpoints_wrapped(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
-    "Pass each function that is given to `torch.utils.checkpoint` through `wrap`. Torch has no hook for this."
-    generator = "_checkpoint_without_reentrant_generator"
-    generator += "_impl" if hasattr(checkpointing, generator + "_impl") else ""
-    start, apply = getattr(checkpointing, generator), checkpointing.CheckpointFunction.apply
+# %% ../../../nbs/api/sbp/engine/replay.ipynb #77bf5a16
+@dataclass
+class _Resumed:
+    "A checkpoint inside the module runs its function again when the pass is over, and must find the tape where it was."
 
-    reentrant = SimpleNamespace(apply=lambda function, *args: apply(wrap(function), *args))
-    with (
-        override_attribute(checkpointing, generator, lambda function, *a, **k: start(wrap(function), *a, **k)),
-        override_attribute(checkpointing, "CheckpointFunction", reentrant),
-    ):
-        yield
+    function: Callable[..., Any]
+    recording: "Recording"
+    position: Playback
+    swaps: dict[int, Tensor] | None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.recording.resumed(replace(self.position), self.swaps):
+            return self.function(*args, **kwargs)
 
 
 class Recording:
     "One pass through `module`, and all that is needed to repeat a part of it."
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.snapshot, self.tape, self.device = Snapshot(module), Tape(), device
+        self.snapshot, self.tape = ModuleState(module), Tape()
         self.attributes = self.snapshot.trainable()
         self.tape.unused = set(self.attributes)
-        self.python_random = random.getstate()
-        kind = device.type
-        self.autocast = partial(
-            torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind), cache_enabled=False
-        )
+        self.device, self.random, self.autocast = device, RandomState(), autocast_now(device.type)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -110,39 +106,27 @@ class Recording:
     def replaying(self, pick: Pick, check: bool, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
         with (
             torch.enable_grad(),
-            self.autocast(),
-            self._resumed(Playback(self.tape, pick, check), self.python_random, swaps),
+            autocast_to(self.device.type, self.autocast),
+            self.random.replayed(),
+            # Only if need be, since setting a GPU's generator makes cuDNN seed its recurrent dropout again, which waits.
+            undisturbed_randomness(self.device) if self.tape.noise else nullcontext(),
+            self.resumed(Playback(self.tape, pick, check), swaps),
         ):
             yield
 
     @contextmanager
-    def _resumed(self, playback: Playback, python_random: Any, swaps: dict[int, Tensor] | None) -> Iterator[None]:
-        running = True
+    def resumed(self, playback: Playback, swaps: dict[int, Tensor] | None) -> Iterator[None]:
+        seen = [saving_hook()]
 
-        def resumable(function: Callable[..., Any]) -> Callable[..., Any]:
-            "A checkpoint inside the module recomputes after this pass is over, and must find the tape where it was."
-            position, python_random = replace(playback), random.getstate()
+        def join_checkpoints() -> None:
+            is_new = (hook := saving_hook()) not in seen
+            seen.extend([hook] * is_new)
+            for owner, name in torch_internals.checkpoints_under_way(hook if is_new else None):
+                if not isinstance(function := getattr(owner, name), _Resumed):
+                    setattr(owner, name, _Resumed(function, self, replace(playback), swaps))
 
-            def resumed(*args: Any, **kwargs: Any) -> Any:
-                if running:
-                    return function(*args, **kwargs)
-                with self._resumed(replace(position), python_random, swaps):
-                    return function(*args, **kwargs)
-
-            return resumed
-
-        with ExitStack() as stack:
-            stack.callback(random.setstate, random.getstate())
-            random.setstate(python_random)
-            devices = [] if self.device.type == "cpu" else [self.device]
-            stack.enter_context(torch.random.fork_rng(devices, device_type=self.device.type))
-            stack.enter_context(self.snapshot.restored(swaps))
-            stack.enter_context(_checkpoints_wrapped(resumable))
-            stack.enter_context(playback.playing())
-            try:
-                yield
-            finally:
-                running = False
+        with self.snapshot.restored(swaps), playback.playing(join_checkpoints):
+            yield
 
 # %% ../../../nbs/api/sbp/engine/replay.ipynb #0985ef53
 def defer(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/reruns.ipynb #9a0cbe3a
+# %% ../../../nbs/api/sbp/engine/reruns.ipynb #4743af7c
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fastsparana.sbp.engine.graphs import autocast_to
 from fastsparana.sbp.engine.picks import Pick
-from fastsparana.sbp.engine.rows import LINEAR, NoRowsError, Span, Step, Strides, Value, span_of
+from fastsparana.sbp.engine.rows import LINEAR, NoRowsError, Span, Operation, Strides, Value, span_of
 
-# %% ../../../nbs/api/sbp/engine/reruns.ipynb #f0bd8fa0
+# %% ../../../nbs/api/sbp/engine/reruns.ipynb #9cb6c00e
 class _UnreadLinear(torch.autograd.Function):
     "The gradients of `F.linear` without its product, for the last layer of a branch, whose output nothing reads."
 
@@ -42,7 +42,7 @@ class _UnreadLinear(torch.autograd.Function):
 
 
 class _Call(NamedTuple):
-    step: Step
+    step: Operation
     outputs: list[Value]
     span: Span | None  # of the first output, or None where the step runs whole
     strides: Strides  # at each input
@@ -53,7 +53,7 @@ class _Call(NamedTuple):
 class Rerun:
     "How to compute `output` again: at the kept ones among `n` tokens of this `stride`, or whole if it is None."
 
-    def __init__(self, steps: Sequence[Step], output: Value, n: int, stride: int | None) -> None:
+    def __init__(self, steps: Sequence[Operation], output: Value, n: int, stride: int | None) -> None:
         self.output, self.n, self.stride = output, n, stride
         self.strides, self._calls = {output: stride}, []
         read: set[Value] = set()
@@ -73,7 +73,7 @@ class Rerun:
                 self._calls.append(call)
         self.stored = waiting.get(None, [])
 
-    def _needs(self, step: Step, outputs: list[Value]) -> tuple[Span | None, Strides]:
+    def _needs(self, step: Operation, outputs: list[Value]) -> tuple[Span | None, Strides]:
         with suppress(NoRowsError):
             spans = [span_of(each.shape, self.n, stride) for each in outputs if (stride := self.strides[each])]
             if len(spans) == len(outputs):

@@ -65,7 +65,7 @@ def span_of(shape: tuple[int, ...], n: int, stride: int) -> Span:
         raise NoRowsError
     return Span(first, last, sizes[first] // (n * stride), stride // sizes[last + 1])
 
-# %% ../../../nbs/api/sbp/engine/rows.ipynb #79926698
+# %% ../../../nbs/api/sbp/engine/rows.ipynb #cdedd08c
 @dataclass(eq=False, slots=True)
 class Value:
     "A tensor as it was at one moment of a forward pass."
@@ -76,7 +76,7 @@ class Value:
     version: int
     requires_grad: bool
     on_stream: bool = False  # whether it comes from the block's input through no product
-    step: "Step | None" = None  # None where it cannot be computed again, and so must be stored
+    step: "Operation | None" = None  # None where it cannot be computed again, and so must be stored
     position: int = 0  # among the results of its step
     hooks: dict[int, Callable[[Tensor], Tensor | None]] | None = None  # the tensor's own table of hooks on its gradient
 
@@ -91,7 +91,7 @@ def mapped(change: Callable[[Any], Any], kind: type, tree: Any) -> Any:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class Operation:
     "One call of a torch function, with a `Value` in place of each tensor."
 
     function: Callable[..., Any]
@@ -116,11 +116,11 @@ class Step:
         args, kwargs = self.arguments(tensors)
         return self.function(*args, **kwargs)
 
-# %% ../../../nbs/api/sbp/engine/rows.ipynb #07b69ebf
+# %% ../../../nbs/api/sbp/engine/rows.ipynb #7df7eb1f
 Strides = list[int | None]
 
 
-def _no_rows(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _no_rows(step: Operation, output: Value, span: Span, n: int) -> Strides:
     raise NoRowsError
 
 
@@ -128,8 +128,10 @@ def _no_rows(step: Step, output: Value, span: Span, n: int) -> Strides:
 class Rule:
     "What is known of one kind of function."
 
-    needs: Callable[[Step, Value, Span, int], Strides] = _no_rows
-    on_kept: Callable[[Step, list[Tensor], Value, Span, Pick], Any] | None = None  # by default, the function itself
+    needs: Callable[[Operation, Value, Span, int], Strides] = _no_rows
+    on_kept: Callable[[Operation, list[Tensor], Value, Span, Pick], Any] | None = (
+        None  # by default, the function itself
+    )
     is_random: Callable[[Any, Any], Any] = lambda args, kwargs: False
     keeps_stream: bool = True  # false for products and the unknown, which begin a branch
     is_linear: bool = False  # whether its backward pass does without the values of its inputs
@@ -146,16 +148,16 @@ def _aligned(shape: Sequence[int], output: Value, span: Span) -> int | None:
     return None
 
 
-def _pointwise(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _pointwise(step: Operation, output: Value, span: Span, n: int) -> Strides:
     return [_aligned(each.shape, output, span) for each in step.inputs]
 
 
-def _reshape(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _reshape(step: Operation, output: Value, span: Span, n: int) -> Strides:
     span_of(step.inputs[0].shape, n, stride := span.stride_in(output.shape))
     return [stride]
 
 
-def _view(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _view(step: Operation, output: Value, span: Span, n: int) -> Strides:
     "A view has left the tokens alone if its input has axes with the same lengths and the same steps through memory."
     x, width = step.inputs[0], span.last + 1 - span.first
     own, theirs = (list(zip(each.shape, each.strides, strict=True)) for each in (output, x))
@@ -165,7 +167,7 @@ def _view(step: Step, output: Value, span: Span, n: int) -> Strides:
     return [span.stride_in(x.shape, places[0] - span.first)]
 
 
-def _slice(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _slice(step: Operation, output: Value, span: Span, n: int) -> Strides:
     parts = step.args[1] if isinstance(step.args[1], tuple) else step.args[1:]
     if not all(type(each) in (int, slice) or each is None or each is Ellipsis for each in parts):
         raise NoRowsError
@@ -174,10 +176,12 @@ def _slice(step: Step, output: Value, span: Span, n: int) -> Strides:
     return _view(step, output, span, n)
 
 
-def _along(axes_of: Callable[[Step], Any], has_weights: bool = True) -> Callable[[Step, Value, Span, int], Strides]:
+def _along(
+    axes_of: Callable[[Operation], Any], has_weights: bool = True
+) -> Callable[[Operation, Value, Span, int], Strides]:
     "For a function that works along some axes of its first input, or of all its inputs."
 
-    def needs(step: Step, output: Value, span: Span, n: int) -> Strides:
+    def needs(step: Operation, output: Value, span: Span, n: int) -> Strides:
         axes, ndim = axes_of(step), len(output.shape)
         axes = [axes] if isinstance(axes, int) else axes
         data = step.inputs[:1] if has_weights else step.inputs
@@ -190,7 +194,7 @@ def _along(axes_of: Callable[[Step], Any], has_weights: bool = True) -> Callable
     return needs
 
 
-def _product(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _product(step: Operation, output: Value, span: Span, n: int) -> Strides:
     *biases, left, right = step.inputs
     if (
         min(len(left.shape), len(right.shape)) < 2
@@ -202,12 +206,12 @@ def _product(step: Step, output: Value, span: Span, n: int) -> Strides:
     strides = [_aligned(shape, output, span) for shape in shapes]
     return [*strides[:-1], strides[-1] and strides[-1] * right.shape[-2]]
 
-# %% ../../../nbs/api/sbp/engine/rows.ipynb #0179abfe
+# %% ../../../nbs/api/sbp/engine/rows.ipynb #ed9e2d7a
 def _dropout_rate(args: Any, kwargs: Any) -> float:
     return kwargs["p"] if kwargs["training"] else 0.0  # `F.dropout` hands them on by name
 
 
-def _dropout(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _dropout(step: Operation, output: Value, span: Span, n: int) -> Strides:
     if step.inputs[0].strides != output.strides:  # the mask follows the layout in memory, which had gaps
         raise NoRowsError
     return _pointwise(step, output, span, n)
@@ -217,12 +221,12 @@ def _dropped(kept: Tensor, ones: Tensor, p: float, span: Span, pick: Pick, inpla
     return kept * (span.take(F.dropout(ones, p, inplace=inplace), pick) != 0) * (1 / (1 - p) if p < 1 else 0.0)
 
 
-def _kept_dropout(step: Step, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
+def _kept_dropout(step: Operation, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
     ones = inputs[0].new_empty_strided(output.shape, output.strides).fill_(1)
     return _dropped(inputs[0], ones, step.kwargs["p"], span, pick, step.kwargs["inplace"])
 
 
-def _attention(step: Step, output: Value, span: Span, n: int) -> Strides:
+def _attention(step: Operation, output: Value, span: Span, n: int) -> Strides:
     queries = len(output.shape) - 2
     if span != (queries, queries, 1, 1) or (step.args[4] and step.kwargs.get("enable_gqa")):
         raise NoRowsError
@@ -230,7 +234,7 @@ def _attention(step: Step, output: Value, span: Span, n: int) -> Strides:
     return [query.shape[-1], None, None, *(_aligned(each.shape, output, span) for each in mask)]
 
 
-def _kept_attention(step: Step, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
+def _kept_attention(step: Operation, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
     (query, key, value, mask, p, is_causal), options = step.arguments(inputs)
     if is_causal:
         mask = torch.arange(key.shape[-2], device=key.device) <= pick.index_on(key.device).T

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/swin.ipynb #152d099e
+# %% ../../../nbs/api/sbp/engine/swin.ipynb #6d4ec2f2
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -19,10 +19,10 @@ from torch import Tensor, nn
 
 from fastsparana.core.overrides import override_forward
 from fastsparana.sbp.engine.picks import Pick, true_first
-from fastsparana.sbp.engine.rows import NoRowsError, Rule, Span, Step, Strides, Value
+from fastsparana.sbp.engine.rows import NoRowsError, Rule, Span, Operation, Strides, Value
 from fastsparana.sbp.engine.traces import Trace
 
-# %% ../../../nbs/api/sbp/engine/swin.ipynb #54d1eb06
+# %% ../../../nbs/api/sbp/engine/swin.ipynb #4b2b68fb
 @dataclass(frozen=True, eq=False)
 class _Windows:
     "The windows over a grid of tokens."
@@ -37,7 +37,7 @@ class _Windows:
         return F.pad(x, (0, 0, 0, 1)) if self.tokens.numel() > x.shape[1] else x
 
 
-class _Geometry(NamedTuple):
+class _WindowShape(NamedTuple):
     grid: tuple[int, ...]
     size: tuple[int, ...]
     shift: tuple[int, ...]
@@ -79,8 +79,8 @@ def _heads(x: Tensor, tokens: Tensor, n_heads: int) -> Tensor:
     "The rows `tokens` of `x`, as `(batch * windows, heads, slots, channels)`."
     return x.index_select(1, tokens.flatten()).view(len(x) * len(tokens), tokens.shape[1], n_heads, -1).transpose(1, 2)
 
-# %% ../../../nbs/api/sbp/engine/swin.ipynb #6c54d8e3
-def _lean_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _Geometry) -> Tensor:
+# %% ../../../nbs/api/sbp/engine/swin.ipynb #a9a96673
+def _lean_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _WindowShape) -> Tensor:
     "What torchvision computes when it drops no attention weights. `qkv` and `proj` are each a weight and a bias."
     windows, bias = geometry.windows(x.device), bias.detach()  # the CPU's fused kernel refuses a bias with a graph
     qkv = F.linear(windows.gather(x), *qkv)
@@ -93,7 +93,7 @@ def _lean_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _Geo
     return y.view(len(x), -1, y.shape[-1]).index_select(1, windows.slots).view(x.shape)
 
 
-def _stock_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _Geometry) -> Tensor:
+def _stock_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _WindowShape) -> Tensor:
     from torchvision.models.video.swin_transformer import shifted_window_attention_3d
 
     _, size, shift, heads, *rates = geometry
@@ -102,7 +102,7 @@ def _stock_attention(x: Tensor, qkv: Any, proj: Any, bias: Tensor, geometry: _Ge
     )
 
 
-def _parts(geometry: _Geometry, pick: Pick, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+def _parts(geometry: _WindowShape, pick: Pick, device: torch.device) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
     "Windows that share a mask and keep the same slots, these slots, and the mask. The CPU tells only how many there are."
     here, there = (
         (F.pad(pick.mask_on(each)[0], (0, 1))[(windows := geometry.windows(each)).tokens], windows.groups)
@@ -117,14 +117,14 @@ def _parts(geometry: _Geometry, pick: Pick, device: torch.device) -> Iterator[tu
                 yield members[true_first((is_kept == pattern).all(1))[:count]], true_first(pattern)[:slots], regions
 
 
-def _kept_tokens(geometry: _Geometry, pick: Pick, device: torch.device) -> tuple[Any, ...]:
+def _kept_tokens(geometry: _WindowShape, pick: Pick, device: torch.device) -> tuple[Any, ...]:
     "The parts, the tokens of their queries and of their keys, and the order that sorts the queries."
     tokens, parts = geometry.windows(device).tokens, list(_parts(geometry, pick, device))
     queries = torch.cat([tokens[members][:, slots].flatten() for members, slots, _ in parts])
     return parts, queries, torch.cat([tokens[members].flatten() for members, _, _ in parts]), queries.argsort()
 
 
-def _kept_attention(step: Step, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
+def _kept_attention(step: Operation, inputs: list[Tensor], output: Value, span: Span, pick: Pick) -> Tensor:
     (x, (weights, biases), proj, bias, geometry), _ = step.arguments(inputs)
     windows, batch, heads = geometry.windows(x.device), len(x), geometry.heads
     n_windows, n_slots = windows.tokens.shape
@@ -152,8 +152,8 @@ def _kept_attention(step: Step, inputs: list[Tensor], output: Value, span: Span,
         y = y * noise.view(batch, -1, y.shape[-1])[:, windows.slots[pick.index_on(x.device)[0]]]
     return y.view(span.kept_shape(output.shape, pick))
 
-# %% ../../../nbs/api/sbp/engine/swin.ipynb #c84bcb45
-def _needs(step: Step, output: Value, span: Span, n: int) -> Strides:
+# %% ../../../nbs/api/sbp/engine/swin.ipynb #ab87a573
+def _needs(step: Operation, output: Value, span: Span, n: int) -> Strides:
     if n != math.prod(output.shape[1:4]) or span.stride_in(output.shape) != output.shape[-1]:
         raise NoRowsError
     return [None] * len(step.inputs)
@@ -171,7 +171,7 @@ def _forward(attn: Any, trace: Trace, forward: Callable[[Tensor], Tensor], x: Te
         0 if n <= window else step for n, window, step in zip(grid, attn.window_size, attn.shift_size, strict=True)
     )
     size, rates = tuple(map(min, grid, attn.window_size)), (attn.attention_dropout, attn.dropout)
-    geometry = _Geometry(grid, size, shift, attn.num_heads, *(each * attn.training for each in rates))
+    geometry = _WindowShape(grid, size, shift, attn.num_heads, *(each * attn.training for each in rates))
     arguments = (x, *layers, attn.get_relative_position_bias(list(size)), geometry)
     quick = _stock_attention if geometry.attention_dropout else _lean_attention
     return trace.substitute(_stock_attention, quick, _RULE, arguments)

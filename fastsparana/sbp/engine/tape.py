@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/tape.ipynb #36425bd5
+# %% ../../../nbs/api/sbp/engine/tape.ipynb #4afdb8ee
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
@@ -17,17 +17,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from fastsparana.sbp.engine.picks import NotSeparableError, Pick, check_repeated, plain, typed_like
+from fastsparana.core import torch_internals
+from fastsparana.core.devices import RandomState
+from fastsparana.core.overrides import override_attribute
+from fastsparana.sbp.engine.attention import attention_arguments, attention_as_now, opened_multi_head_attention
+from fastsparana.sbp.engine.checks import check_repeated
+from fastsparana.sbp.engine.graphs import autocast_now, autocast_to, deferred, tensors_of
+from fastsparana.sbp.engine.picks import NotSeparableError, Pick, plain, typed_like
 
 aten = torch.ops.aten
 _FEW_SAMPLES = 256
+_SAVES_INVSTD = ("cpu", "cuda")  # MPS's BatchNorm saves the variance instead, and others have not been tried
 
-# %% ../../../nbs/api/sbp/engine/tape.ipynb #4b778d21
+# %% ../../../nbs/api/sbp/engine/tape.ipynb #d38a1867
 class _KeptBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -58,7 +62,17 @@ class _KeptBatchNorm(torch.autograd.Function):
             grad_x += constant.view(-1, *[1] * (x.ndim - 2)).to(grad_x.dtype)
         return grad_x, grad_scale if needs[1] else None, grad_bias if needs[2] else None, None, None, None
 
-# %% ../../../nbs/api/sbp/engine/tape.ipynb #3ffc0577
+
+def _kept_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor, exact: Tensor | None) -> Tensor:
+    if x.device.type in _SAVES_INVSTD:
+        return _KeptBatchNorm.apply(x, weight, bias, mean, invstd, exact)
+    wide, shape = (x if exact is None else exact + (x - x.detach())).to(mean.dtype), (-1, *[1] * (x.ndim - 2))
+    kept = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+    variance, mean = (full + (own - own.detach()) for full, own in zip((invstd**-2, mean), kept, strict=True))
+    y = (wide - mean.view(shape)) * (variance.rsqrt() * (1 if weight is None else weight)).view(shape)
+    return (y if bias is None else y + bias.view(shape)).to(x.dtype)
+
+# %% ../../../nbs/api/sbp/engine/tape.ipynb #622aebe2
 class _Bits:
     "A mask of zeros and ones, at one bit an entry."
 
@@ -87,21 +101,33 @@ def _noise_of(operator: Any, args: tuple[Any, ...], result: Any) -> list[Tensor]
         return [result[1]]
     if operator.overloadpacket in (aten.rrelu_with_noise, aten.rrelu_with_noise_):
         return [result, args[1]]
-    return tree_leaves(result)
+    return tensors_of(result)
 
 
 @dataclass
 class Tape:
     "The random tensors and BatchNorm statistics of one pass."
 
-    noise: list[tuple[Any, list[Tensor | _Bits]]] = field(default_factory=list)
+    noise: list[tuple[Any, Any]] = field(default_factory=list)  # a random operator, and what it drew
     statistics: list[tuple[Tensor, Tensor, Tensor | None]] = field(default_factory=list)
     unused: set[int] = field(default_factory=set)  # ids of tensors, each removed when the pass uses it
+    is_listening: bool = True  # to random operators
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _StatisticsRecorder(self), _NoiseRecorder(self):
+        with _Recorder(self), _noise_mode()(self, self._record_noise):
             yield
+
+    def begin_entry(self) -> None:
+        "Called before anything is recorded."
+
+    def _record_noise(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        self.begin_entry()
+        result = operator(*args, **kwargs)
+        is_mask = operator.overloadpacket in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
+        drawn = [_Bits(each) if is_mask else each.clone() for each in _noise_of(operator, args, result)]
+        self.noise.append((operator, drawn))
+        return result
 
 
 class TapeNeededError(Exception):
@@ -111,30 +137,29 @@ class TapeNeededError(Exception):
 class BlankTape(Tape):
     "A tape for finding out that no tape is needed."
 
-
-class _EagerMode(TorchDispatchMode):
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or torch imports its compiler on first use, and goes through it at every operator
+    def begin_entry(self) -> None:
+        raise TapeNeededError
 
 
-class _NoiseRecorder(_EagerMode):
-    def __init__(self, tape: Tape) -> None:
-        super().__init__()
-        self.tape = tape
+@cache
+def _noise_mode() -> Any:
+    class NoiseMode(torch_internals.TorchDispatchMode):  # type: ignore[name-defined]
+        def __init__(self, tape: Tape, handle: Callable[..., Any]) -> None:
+            super().__init__()
+            self.tape, self.handle = tape, handle
 
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_random(operator):
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or torch imports its compiler on first use, and goes through it at every operator
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if _is_random(operator) and self.tape.is_listening:
+                return self.handle(operator, args, kwargs or {})
             return operator(*args, **kwargs or {})
-        if isinstance(self.tape, BlankTape):
-            raise TapeNeededError
-        result = operator(*args, **kwargs or {})
-        is_mask = operator.overloadpacket in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
-        drawn = [_Bits(each) if is_mask else each.clone() for each in _noise_of(operator, args, result)]
-        self.tape.noise.append((operator, drawn))
-        return result
 
-# %% ../../../nbs/api/sbp/engine/tape.ipynb #c22f4afc
+    return NoiseMode
+
+# %% ../../../nbs/api/sbp/engine/tape.ipynb #6fdd4189
 def _batch_norm_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any] | None:
     "The arguments by name, if the call is BatchNorm on the statistics of its batch."
     if function is F.batch_norm:
@@ -147,42 +172,73 @@ def _batch_norm_arguments(function: Any, args: Any, kwargs: dict[str, Any]) -> d
     return named if named["training"] else None
 
 
-def _call_unfused_if_dropping(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    "A fused attention kernel draws its dropout mask out of sight."
-    position = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 10}.get(function)
-    if position is None or not (args[position] if len(args) > position else kwargs.get("dropout_p")):
-        return function(*args, **kwargs)
-    with sdpa_kernel(SDPBackend.MATH):
-        return function(*args, **kwargs)
+def _attended(attend: Callable[..., Tensor], tape: Tape, args: Any, kwargs: Any) -> Tensor:
+    "Attention by the kernel that it would take with gradients."
+    with torch.enable_grad(), override_attribute(tape, "is_listening", False):
+        return attend(*(x if x.requires_grad else x.detach().requires_grad_() for x in args[:3]), *args[3:], **kwargs)
 
 
-class _StatisticsRecorder(TorchFunctionMode):
+class _Listener(TorchFunctionMode):
+    "Hands BatchNorm and a GPU's attention with dropout to the methods of a subclass."
+
+    batch_norm: Callable[..., Tensor]
+    attention: Callable[..., Tensor]
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.before(args, kwargs := kwargs or {})
+        if function is torch.batch_norm_stats:
+            raise NotImplementedError("SBP cannot share SyncBatchNorm's statistics. Pass sync_bn=False, or freeze it.")
+        if call := _batch_norm_arguments(function, args, kwargs):
+            return self.batch_norm(call)
+        if function is F.multi_head_attention_forward and args[10] and not args[0].is_cpu:
+            with self:
+                return opened_multi_head_attention()(*args, **kwargs)
+        if function is F.scaled_dot_product_attention:
+            args, kwargs = attention_arguments(*args, **kwargs)
+            if args[4] and not args[0].is_cpu:
+                return self.attention(args, kwargs)
+        if function in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
+            layers, dropout, is_training = args[5:8] if isinstance(args[3], list | tuple) else args[4:7]
+            if layers > 1 and dropout and is_training:
+                with torch.backends.cudnn.flags(enabled=False):
+                    return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+    def before(self, args: Any, kwargs: Any) -> None:
+        "Called before each function."
+
+
+class _Recorder(_Listener):
     def __init__(self, tape: Tape) -> None:
         self.tape = tape
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def before(self, args: Any, kwargs: Any) -> None:
         if self.tape.unused:
-            self.tape.unused.difference_update(map(id, tree_leaves((args, kwargs))))
-        if function is torch.batch_norm_stats:
-            raise NotImplementedError("SBP cannot share SyncBatchNorm's statistics. Pass sync_bn=False, or freeze it.")
-        call = _batch_norm_arguments(function, args, kwargs or {})
-        if call is None:
-            return _call_unfused_if_dropping(function, args, kwargs or {})
-        if isinstance(self.tape, BlankTape):
-            raise TapeNeededError
-        x = call["input"]
-        if x.numel() <= x.shape[1]:
-            return function(*args, **kwargs or {})  # for torch's own error
-        ordered = (
-            call[name] for name in ("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps")
-        )
-        output, mean, invstd, *_ = aten._batch_norm_impl_index(x, *ordered, torch.backends.cudnn.enabled)
+            self.tape.unused.difference_update(map(id, tensors_of((args, kwargs))))
+
+    def batch_norm(self, call: dict[str, Any]) -> Tensor:
+        self.tape.begin_entry()
+        if call["input"].numel() <= call["input"].shape[1]:
+            return F.batch_norm(call["input"], None, None, training=True)  # for torch's own error
+        names = "input weight bias running_mean running_var training momentum eps"
+        x, ordered = plain(call["input"]), [call[name] for name in names.split()]
+        output, mean, invstd, *_ = torch_internals.batch_norm_with_statistics(*ordered, torch.backends.cudnn.enabled)
+        if x.device.type not in _SAVES_INVSTD:
+            wide = x.to(torch.promote_types(x.dtype, torch.float32))
+            variance, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+            invstd = (variance + call["eps"]).rsqrt()
         self.tape.statistics.append(
-            (plain(mean), plain(invstd), plain(x).clone() if x.numel() <= _FEW_SAMPLES * x.shape[1] else None)
+            (plain(mean), plain(invstd), x.clone() if x.numel() <= _FEW_SAMPLES * x.shape[1] else None)
         )
         return output
 
-# %% ../../../nbs/api/sbp/engine/tape.ipynb #46692211
+    def attention(self, args: Any, kwargs: Any) -> Tensor:
+        self.tape.begin_entry()
+        attend, shapes = attention_as_now(), [x.shape for x in tensors_of(args)]
+        self.tape.noise.append((F.scaled_dot_product_attention, (attend, RandomState(args[0]), shapes)))
+        return _attended(attend, self.tape, args, kwargs).detach()
+
+# %% ../../../nbs/api/sbp/engine/tape.ipynb #88a15615
 @dataclass
 class Playback:
     "A position in a tape, for a pass over the frames of `pick`."
@@ -194,21 +250,18 @@ class Playback:
     statistics_used: int = 0
 
     @contextmanager
-    def playing(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            if self.tape.noise or self.tape.statistics:
-                stack.enter_context(_StatisticsPlayer(self))
-            if self.tape.noise:
-                stack.enter_context(_NoisePlayer(self))
+    def playing(self, before_each: Callable[[], None] = lambda: None) -> Iterator[None]:
+        with (
+            _Player(self, before_each),
+            _noise_mode()(self.tape, self._play_noise) if self.tape.noise else nullcontext(),
+        ):
             yield
 
-    def next_noise(self, operator: Any) -> list[Tensor]:
+    def next_noise(self, operator: Any) -> Any:
         if self.noise_used == len(self.tape.noise) or self.tape.noise[self.noise_used][0] is not operator:
             raise NotSeparableError("it drew other random numbers the second time")
         self.noise_used += 1
-        return [
-            each.unpacked() if isinstance(each, _Bits) else each for each in self.tape.noise[self.noise_used - 1][1]
-        ]
+        return self.tape.noise[self.noise_used - 1][1]
 
     def next_statistics(self) -> tuple[Tensor, Tensor, Tensor | None]:
         if self.statistics_used == len(self.tape.statistics):
@@ -216,38 +269,43 @@ class Playback:
         self.statistics_used += 1
         return self.tape.statistics[self.statistics_used - 1]
 
-
-class _NoisePlayer(_EagerMode):
-    def __init__(self, playback: Playback) -> None:
-        super().__init__()
-        self.playback = playback
-
-    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not _is_random(operator):
-            return operator(*args, **kwargs or {})
-        drawn, take_like = self.playback.next_noise(operator), self.playback.pick.take_like
+    def _play_noise(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        drawn = [each.unpacked() if isinstance(each, _Bits) else each for each in self.next_noise(operator)]
         if operator.overloadpacket is aten.native_dropout:
-            x, p, mask = args[0], args[1], take_like(drawn[0], args[0].shape)
+            x, p, mask = args[0], args[1], self.pick.take_like(drawn[0], args[0].shape)
             return x * mask * (1 / (1 - p) if p < 1 else 0), mask
         # The operator is run only for the shape of its result, which is known already if it fills a tensor.
-        result = args[0] if operator.name().split(".")[0].endswith("_") else operator(*args, **kwargs or {})
+        result = args[0] if operator.name().split(".")[0].endswith("_") else operator(*args, **kwargs)
         for target, full in zip(_noise_of(operator, args, result), drawn, strict=True):
-            target.copy_(take_like(full, target.shape))
+            target.copy_(self.pick.take_like(full, target.shape))
         return result
 
 
-class _StatisticsPlayer(TorchFunctionMode):
-    def __init__(self, playback: Playback) -> None:
-        self.playback = playback
+class _Player(_Listener):
+    def __init__(self, playback: Playback, before_each: Callable[[], None]) -> None:
+        self.playback, self.before_each = playback, before_each
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        call = _batch_norm_arguments(function, args, kwargs or {})
-        if call is None:
-            return _call_unfused_if_dropping(function, args, kwargs or {})
+    def before(self, args: Any, kwargs: Any) -> None:
+        self.before_each()
+
+    def batch_norm(self, call: dict[str, Any]) -> Tensor:
         x, (mean, invstd, exact) = call["input"], self.playback.next_statistics()
         if exact is not None:
             exact = self.playback.pick.take_like(exact, x.shape)
             if self.playback.check:
                 check_repeated(exact, x)
-        affine = (None if call[name] is None else call[name].to(mean.dtype) for name in ("weight", "bias"))
-        return typed_like(_KeptBatchNorm.apply(plain(x), *affine, mean, invstd, exact), x)
+        weight, bias = (None if call[name] is None else call[name].to(mean.dtype) for name in ("weight", "bias"))
+        return typed_like(_kept_batch_norm(plain(x), weight, bias, mean, invstd, exact), x)
+
+    def attention(self, args: Any, kwargs: Any) -> Tensor:
+        attend, random, shapes = self.playback.next_noise(F.scaled_dot_product_attention)
+        tape, pick, inputs = self.playback.tape, self.playback.pick, tensors_of(args)
+        others, kind = args[len(inputs) :], inputs[0].device.type
+        dtype = autocast_now(kind)
+
+        def run(kept: Sequence[Tensor]) -> Tensor:
+            with torch.enable_grad(), autocast_to(kind, dtype), random.replayed():
+                y = _attended(attend, tape, (*map(pick.put_like, kept, shapes), *others), kwargs)
+                return pick.take_like(y, (*kept[0].shape[:-1], y.shape[-1]))
+
+        return deferred([run(inputs).detach()], inputs, lambda kept, grads: [(run(kept), grads[0])])[0]

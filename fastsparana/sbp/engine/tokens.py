@@ -79,7 +79,7 @@ def token_units(draw: Draw, shape: Sequence[int], grid: tuple[int, ...] | None, 
     units = torch.arange(math.prod(cells)).view(cells).repeat_interleave(cell, -1).repeat_interleave(cell, -2)
     return draw.choice(cells if by_grid else (math.prod(cells),)), units[..., : grid[-2], : grid[-1]].flatten()
 
-# %% ../../../nbs/api/sbp/engine/tokens.ipynb #42bca07d
+# %% ../../../nbs/api/sbp/engine/tokens.ipynb #dc584cf6
 def _recomputed(trace: Trace, y: Tensor, call: TokenCall | None) -> Tensor:
     "`y` with a backward path that stores only what `y` was made from: for the tokens of `call`, or else for all."
     n, stride = (call.n, call.stride) if call and call.n > 1 else (1, None)
@@ -144,10 +144,10 @@ class BlockRun:
                 leaves, structure = torch_internals.tree_flatten(forward(*args, **kwargs))
         at = next((i for i, y in enumerate(leaves) if isinstance(y, Tensor) and y.grad_fn), None)
         if at is not None and Trace.can_follow(y := leaves[at]):
-            if self.call and hasattr(y.grad_fn, "run_function"):
+            if self.call and hasattr(y.grad_fn, torch_internals.RERUN_FUNCTION):
                 # A re-entrant checkpoint ran the block without gradients, and will run it again in the backward pass.
-                node: Any = y.grad_fn
-                node.run_function = partial(BlockRun(self.block, self.call), node.run_function)
+                node, name = y.grad_fn, torch_internals.RERUN_FUNCTION
+                setattr(node, name, partial(BlockRun(self.block, self.call), getattr(node, name)))
                 self.nodes.append(weakref.ref(node))
             elif not self.nodes and trace.value_of(y).step:
                 leaves[at] = _recomputed(trace, y, None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/sbp/engine/traces.ipynb #53b33dab
+# %% ../../../nbs/api/sbp/engine/traces.ipynb #8512c315
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
@@ -23,8 +23,8 @@ from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState
 from fastsparana.sbp.engine import rows
 from fastsparana.sbp.engine.attention import attention_arguments, attention_as_now, opened_multi_head_attention
-from fastsparana.sbp.engine.graphs import autocast_to, deferred, saving_hook, without_graph
-from fastsparana.sbp.engine.rows import Rule, Step, Value, mapped, name_of, rule_of
+from fastsparana.sbp.engine.graphs import autocast_now, autocast_to, deferred, saving_hook, without_graph
+from fastsparana.sbp.engine.rows import Rule, Operation, Value, mapped, name_of, rule_of
 
 # %% ../../../nbs/api/sbp/engine/traces.ipynb #106b3398
 def _on_a_copy(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -34,18 +34,18 @@ def _on_a_copy(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: An
 _PLAIN = (Tensor, nn.Parameter)
 _QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_nested", "is_floating_point"}
 
-# %% ../../../nbs/api/sbp/engine/traces.ipynb #9ea18ab4
+# %% ../../../nbs/api/sbp/engine/traces.ipynb #d272d746
 class Trace(TorchFunctionMode):
     "The calls that one block makes on its input `x`."
 
     def __init__(self, x: Tensor, end_branch: Callable[["Trace", Tensor], Tensor] | None = None) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Operation] = []
         self.stored: dict[Value, Tensor] = {}  # what the steps use and did not make
         self.device, self._shape, self._end_branch, self._saving_hook = x.device, x.shape, end_branch, saving_hook()
         self._values: dict[int, tuple[weakref.ref[Tensor], Value]] = {}
         self._note(x, on_stream=True)
 
-    def _note(self, x: Tensor, on_stream: bool = False, step: Step | None = None, position: int = 0) -> Value:
+    def _note(self, x: Tensor, on_stream: bool = False, step: Operation | None = None, position: int = 0) -> Value:
         version = torch_internals.tensor_version(x)
         value = Value(x.shape, x.stride(), x.dtype, version, x.requires_grad, on_stream, step, position)
         self._values[id(x)] = weakref.ref(x), value
@@ -158,11 +158,10 @@ class Trace(TorchFunctionMode):
 
     def _add_step(
         self, function: Any, rule: Rule, args: Any, kwargs: Any, tensors: list[Tensor], inputs: list[Value], random: Any
-    ) -> Step:
-        remaining, kind = iter(inputs), self.device.type
+    ) -> Operation:
+        remaining = iter(inputs)
         args, kwargs = mapped(lambda _: next(remaining), Tensor, (args, kwargs))
-        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        self.steps.append(Step(function, rule, args, kwargs, inputs, autocast, random))
+        self.steps.append(Operation(function, rule, args, kwargs, inputs, autocast_now(self.device.type), random))
         self.stored |= {value: x for value, x in zip(inputs, tensors, strict=True) if value.step is None}
         return self.steps[-1]
 
