@@ -111,16 +111,15 @@ class _DropCallback(ScopedCallback):
                 stacklevel=1,
             )
 
-# %% ../nbs/api/dropout.ipynb #cec073f3
+# %% ../nbs/api/dropout.ipynb #a71bb6fc
 class _ActivationCallback(_DropCallback):
     "Passes each hidden activation through `_change`, just before the layer that reads it."
 
-    _change: Callable[[Tensor, float], Tensor]
     # For each layer that could read one: whether its input was hidden, in the calls that were followed.
     _found: dict[str, set[bool]] = {}  # noqa: RUF012  (replaced, never changed in place)
 
-    def before_fit(self) -> None:
-        self._rate_by_name, self._found = {}, {}
+    def _change(self, x: Tensor, rate: float) -> Tensor:
+        raise NotImplementedError
 
     def _find_layers(self) -> list[str]:
         learn, found = self.learn, dict[str, set[bool]]()
@@ -175,11 +174,9 @@ class _ActivationCallback(_DropCallback):
 
 _NO_READERS = ("embedding", "attention")
 
-# %% ../nbs/api/dropout.ipynb #ac189ab0
+# %% ../nbs/api/dropout.ipynb #9e7ee97c
 class DropoutCallback(_ActivationCallback):
     "Dropout on every hidden activation, just before the layer that reads it."
-
-    _change = staticmethod(F.dropout)
 
     def __init__(
         self,
@@ -196,6 +193,9 @@ class DropoutCallback(_ActivationCallback):
         if names := [name for name, each in modules if isinstance(each, torch_internals.DropoutNd)]:
             return names
         raise ValueError(f"{self} has nothing to drop: own_layers=True, and the model has no dropout layer.")
+
+    def _change(self, x: Tensor, rate: float) -> Tensor:
+        return F.dropout(x, rate)
 
     def _is_dropping(self) -> bool:
         return self.learn.training or any(isinstance(each, MCDropoutCallback) for each in self.learn.cbs)
@@ -310,19 +310,16 @@ class DropConnectCallback(_DropCallback):
         if self._masked is not None:
             self._masked.close()
 
-# %% ../nbs/api/dropout.ipynb #a47db9cb
-def _drop_gradient(x: Tensor, rate: float) -> Tensor:
-    constant = x.detach()
-    return constant + F.dropout(x - constant, rate)
-
-# %% ../nbs/api/dropout.ipynb #0d7ed87d
+# %% ../nbs/api/dropout.ipynb #7358bfe0
 class BackdropCallback(_ActivationCallback):
     "Drop the gradients of hidden activations, and leave the forward pass as it is."
-
-    _change = staticmethod(_drop_gradient)
 
     def __init__(
         self,
         p: Rates = 0.2,  # Chance that an activation's gradient is zeroed
     ) -> None:
         super().__init__(p)
+
+    def _change(self, x: Tensor, rate: float) -> Tensor:
+        constant = x.detach()
+        return constant + F.dropout(x - constant, rate)

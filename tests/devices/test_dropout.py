@@ -36,7 +36,6 @@ def test_training_is_that_of_the_cpu_under_the_same_masks(device, callback, monk
         return x * torch.bernoulli(torch.full(x.shape, 1 - p)).to(x.device) / (1 - p)
 
     monkeypatch.setattr(F, "dropout", masked_from_the_cpu)
-    monkeypatch.setattr(DropoutCallback, "_change", staticmethod(masked_from_the_cpu))
     ours, cpus, plain = (
         learner(device, callback(), build=Mixed),
         learner("cpu", callback(), build=Mixed),

@@ -23,13 +23,12 @@ _SKIPPABLE = {name for name in vars(event) if name.startswith(("before_", "after
 _FASTAI = Learner.__module__  # a method from elsewhere is an override, which must run
 _by_order = attrgetter("order")
 
-# %% ../../../nbs/api/core/learner/dispatch.ipynb #2aa917e9
+# %% ../../../nbs/api/core/learner/dispatch.ipynb #1fcb0553
 class ScopedCallback(Callback):
     "A callback whose scopes are always left, whatever is raised, and which is told when it joins or leaves a Learner."
 
     in_side_passes = False  # whether it takes part in them
     is_stored = True  # whether exports and copies of its Learner hold it, and what it replaced there
-    part_of_the_model = False  # whether a Learner over one member of an ensemble needs it too
     _replaced: dict[str, tuple[dict[str, Any], Any]] = {}  # noqa: RUF012  (replaced, never changed in place)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -5,20 +5,16 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #3626394a
+# %% ../../../nbs/api/core/learner/passes.ipynb #9db3006a
 import inspect
-import io
-import os
-import random
 import threading
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
 from operator import attrgetter
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, cast
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,8 +31,14 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from fastsparana.core.devices import undisturbed_randomness
-from fastsparana.core.edits import Edit
 from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.learner.keeping import (
+    autocast_as_it_was,
+    hyperparameters,
+    keep_attributes,
+    keep_order,
+    mute_files,
+)
 from fastsparana.core.members import unwrapped
 from fastsparana.core.overrides import evaluating, in_mode, override_attribute
 
@@ -80,79 +82,7 @@ def in_side_pass(learn: Learner) -> bool:
     "Whether the events that are firing are those of a side pass."
     return "_side_pass_thread" in vars(learn)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #c6bbb851
-def _rewind_later(value: Any, stack: ExitStack) -> None:
-    if isinstance(value, random.Random):
-        stack.callback(value.setstate, value.getstate())
-    elif isinstance(value, torch.Generator | np.random.RandomState):
-        stack.callback(value.set_state, cast(Any, value.get_state()))
-    elif isinstance(value, np.random.Generator):
-        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
-
-
-def _keep_order(loader: Any, stack: ExitStack) -> None:
-    "Have `loader` shuffle its next epoch as if it had not been read."
-    attributes = getattr(loader, "__dict__", {})
-    for name in attributes.keys() & {"rng", "generator"}:
-        stack.callback(attributes.__setitem__, name, attributes[name])
-        _rewind_later(attributes[name], stack)
-    for name in attributes.keys() & {"sampler", "batch_sampler", "source"}:
-        _keep_order(attributes[name], stack)
-
-
-def _keep(owners: Iterable[Any], covered: Iterable[Any], stack: ExitStack) -> None:
-    "Have `stack` put back what is `covered`, and the attributes of `owners` and of the objects that they hold."
-    tables = [vars(each) for each in owners]
-    values = [value for table in tables for value in table.values()]
-    held = [each for each in values if not isinstance(each, Learner | Tensor | ModuleType | type)]
-    edit = Edit(
-        *covered,
-        *tables,
-        *(each if isinstance(each, nn.Module) else vars(each) for each in held if type(each).__dictoffset__),
-    )
-    stack.enter_context(edit)
-    stack.callback(edit.undo)
-    for value in values:
-        _rewind_later(value, stack)
-        if isinstance(value, deque):
-            stack.callback(value.extend, list(value))
-            stack.callback(value.clear)
-        elif isinstance(value, Tensor) and not value.requires_grad and not value.is_inference():
-            stack.callback(setattr, value, "data", value.data)  # A copy takes the writes, so a live graph is safe.
-            value.data = value.data.clone()
-
-
-def _mute_files(callback: Callback, stack: ExitStack) -> None:
-    for name, value in list(vars(callback).items()):
-        if isinstance(value, io.IOBase) and not value.closed and value.writable() and not value.readable():
-            sink = stack.enter_context(open(os.devnull, "w" if isinstance(value, io.TextIOBase) else "wb"))  # noqa: SIM115
-            stack.enter_context(override_attribute(callback, name, sink))
-
-
-def _hyperparameters(opt: Any) -> Any:
-    while "opt" in vars(opt):
-        opt = opt.opt
-    return opt.param_groups if isinstance(opt, torch.optim.Optimizer) else list(opt.hypers)
-
-
-@contextmanager
-def _autocast_as_it_was(device: torch.device) -> Iterator[None]:
-    "Leave any autocast that a callback entered and did not get to leave. Its cache would serve stale weights."
-    kinds = {"cpu", "cuda", device.type} - {"meta"}
-    before = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in kinds]
-    torch.clear_autocast_cache()
-    depth = torch.autocast_increment_nesting()
-    try:
-        yield
-    finally:
-        while torch.autocast_decrement_nesting() >= depth:
-            pass
-        torch.clear_autocast_cache()
-        for kind, enabled, dtype in before:
-            torch.set_autocast_enabled(kind, enabled)
-            torch.set_autocast_dtype(kind, dtype)
-
-# %% ../../../nbs/api/core/learner/passes.ipynb #df41595b
+# %% ../../../nbs/api/core/learner/passes.ipynb #6b2f92b8
 class Step(NamedTuple):
     "A batch of a side pass and its results, as the callbacks left them."
 
@@ -215,7 +145,7 @@ def _steps(
     for learn.iter, batch in enumerate(batches):
         learn.pred = learn.loss = learn.loss_grad = None
         _split(learn, _on_device(batch, device))
-        with _autocast_as_it_was(device), suppress(cancels.CancelBatchException), ExitStack() as stack:
+        with autocast_as_it_was(device), suppress(cancels.CancelBatchException), ExitStack() as stack:
             stack.push(partial(_close_batch, openers))
             _tell(callbacks, "before_batch")
             for scope in scopes:
@@ -223,7 +153,7 @@ def _steps(
             _forward(learn, callbacks, isinstance(batch, Mapping) and _takes_keywords(learn.model, learn.xb))
             yield Step(learn.xb, learn.yb, learn.pred, learn.loss)
 
-# %% ../../../nbs/api/core/learner/passes.ipynb #8692711a
+# %% ../../../nbs/api/core/learner/passes.ipynb #82688399
 def _uncast(_: Callback, *batches: tuple[Any, ...]) -> list[tuple[Any, ...]]:
     "fastai's tensor classes refuse to meet in a loss. Other subclasses, such as an ensemble's, carry meaning."
     return [tuple(each.as_subclass(Tensor) if isinstance(each, TensorBase) else each for each in b) for b in batches]
@@ -292,9 +222,9 @@ def side_pass(
         )
         callbacks = sorted((each for each in learn.cbs if _takes_part(each, is_set_up)), key=attrgetter("order"))
         stack.enter_context(undisturbed_randomness(device))
-        _keep(callbacks, [vars(learn), model, learn.opt and _hyperparameters(learn.opt)], stack)
+        keep_attributes(callbacks, [vars(learn), model, learn.opt and hyperparameters(learn.opt)], stack)
         for callback in callbacks:
-            _mute_files(callback, stack)
+            mute_files(callback, stack)
             if call := calls_under_way(callback).get("__call__"):  # The event that asked for this pass would ask again.
                 stack.enter_context(override_attribute(callback, call["event_name"], noop))
         learn.model, learn._side_pass_thread = model, thread
@@ -315,10 +245,10 @@ def side_pass(
         learn.dl = dl if dl is not None else learn.dls.train if training else learn.dls.valid
         if learn.dl is None:
             raise ValueError("This needs data: pass dl=, or a Learner in place of the model.")
-        _keep_order(learn.dl, stack)
+        keep_order(learn.dl, stack)
         _begin(learn, callbacks, training, is_set_up)
         learn.dl = learn.dl if dl is None else dl  # `before_train` may choose the data, as an ensemble does
-        _keep_order(learn.dl, stack)
+        keep_order(learn.dl, stack)
         learn.n_iter = n_batches or 1
         if isinstance(learn.dl, Sized):
             with suppress(TypeError):  # A loader of a stream has `__len__` and no length.
@@ -334,7 +264,7 @@ def side_scores(
     "What `validate` gives, by name: `valid_loss` and then the metrics. Each is None if there are no targets."
     metrics = L(AvgLoss()) + learn.metrics
     with side_pass(learn, dl, model=model) as steps, ExitStack() as stack:
-        _keep(metrics, [], stack)
+        keep_attributes(metrics, [], stack)
         for metric in metrics:
             metric.reset()
         for step in steps:
