@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastsparana.tree.loading.batch import TreeBatch
-from fastsparana.tree.network import fused
+from fastsparana.tree.network import fused, model
 from fastsparana.tree.network.cells import RvNNCell, TreeLSTMCell
 from fastsparana.tree.tree import Tree
 from tests.tree.support import VOCAB, assert_matches_recursion, model_of, random_trees
@@ -23,7 +23,9 @@ BINARY_CELLS = pytest.mark.parametrize("kind", [RvNNCell, TreeLSTMCell])
 @pytest.fixture(autouse=True)
 def only_triton(monkeypatch):
     monkeypatch.setattr(fused, "triton_works", lambda device: True)
-    monkeypatch.setattr("fastsparana.tree.network.model.run_levels", None)
+    monkeypatch.setitem(sys.modules, "fastsparana.kernels.tree.cells", None)  # the CPU's kernels
+    monkeypatch.setattr(model, "_state_size", lambda cell, emb_sz: cell.hidden_sz)
+    monkeypatch.setattr(model, "run_levels", None)
 
 
 if INTERPRETED:
