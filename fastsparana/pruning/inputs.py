@@ -85,7 +85,7 @@ def _lookup_sums(table: Tensor, indices: Tensor, scales: Tensor | None) -> Tenso
     signed, absolute = (zeros.index_add(0, indices, each)[:, None] for each in (scales, scales.abs()))
     return _sums(signed, absolute, len(indices), is_product=False)
 
-# %% ../../nbs/api/pruning/inputs.ipynb #a2c9cf04
+# %% ../../nbs/api/pruning/inputs.ipynb #ecd99ea9
 class InputSums:
     "Running `Sums` for some of a model's weights."
 
@@ -150,7 +150,7 @@ class InputSums:
             if any(layer.kind == "recurrent" for layer in self._layers):
                 for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                     stack.callback(setattr, backend, "enabled", backend.enabled)
-                    backend.enabled = False  # type: ignore[attr-defined]
+                    backend.enabled = False
             for layer in self._layers:  # Our own fused paths stand aside for a layer with a hook.
                 stack.enter_context(layer.module.register_forward_pre_hook(lambda *_: None))
             sparse = [layer for layer in self._layers if layer.is_sparse]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/pruning/ranking.ipynb #ec481c9f
+# %% ../../nbs/api/pruning/ranking.ipynb #6766f307
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from fastsparana.sparse.budgets import check_choice, is_number
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers
+from fastsparana.sparse.pattern import index_dtype
 
 ByLayer = dict[LayerWeights, Tensor]
 
@@ -93,7 +94,7 @@ class Ranking:
 def _rows(layer: LayerWeights) -> Tensor:
     return layer.positions() // max(layer.matrix_shape[1], 1)
 
-# %% ../../nbs/api/pruning/ranking.ipynb #46bcfd4a
+# %% ../../nbs/api/pruning/ranking.ipynb #46058c3d
 _LAYER_FLOOR = 0.5  # of the model's density
 _HEAD_FLOOR = 0.02  # of all the weights that the model keeps
 
@@ -102,8 +103,9 @@ def _best_of_each(scores: Tensor, groups: Tensor, n_groups: int) -> Tensor:
     "For each member, a mask of the first highest score in each of its `groups`."
     best = scores.new_full((len(scores), n_groups), -torch.inf).scatter_reduce_(1, groups, scores, "amax")
     width = scores.shape[1]
-    places = torch.arange(width, device=scores.device).where(scores == best.gather(1, groups), width)
-    first = places.new_full(best.shape, width).scatter_reduce_(1, groups, places, "amin")
+    places = torch.arange(width, dtype=index_dtype(width, 0), device=scores.device)
+    places = places.where(scores == best.gather(1, groups), width)
+    first = places.new_full(best.shape, width).scatter_reduce_(1, groups, places, "amin").long()
     return scores.new_zeros(len(scores), width + 1, dtype=torch.bool).scatter_(1, first, True)[:, :width]
 
 

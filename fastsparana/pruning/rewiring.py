@@ -26,7 +26,7 @@ from fastsparana.sparse.optimizers import editing
 
 _FEWEST_ROUNDS = 4  # of a fit that is too short for the default interval
 
-# %% ../../nbs/api/pruning/rewiring.ipynb #09ea7701
+# %% ../../nbs/api/pruning/rewiring.ipynb #0823683b
 @dataclass
 class _Fit:
     layers: list[LayerWeights]
@@ -131,9 +131,11 @@ class RewireCallback(ScopedCallback):
     def _next_step_is_due(self, fit: _Fit) -> bool:
         if self._goes_by_epoch():
             return self.learn.epoch > fit.state["rounds"]
-        interval = self.every or self.usual_interval
-        is_overdue = self.learn.pct_train * (_FEWEST_ROUNDS + 1) >= self.end * (fit.state["rounds"] + 1)
-        return (self.every is None and is_overdue) or (interval != "epoch" and (fit.state["steps"] + 1) % interval == 0)
+        steps, rounds = fit.state["steps"] + 1, fit.state["rounds"]
+        if self.every is not None:
+            return steps % self.every == 0
+        is_late = self.learn.pct_train * (_FEWEST_ROUNDS + 1) >= self.end * (rounds + 1)
+        return is_late or (self.usual_interval != "epoch" and steps // self.usual_interval > rounds)
 
     def _rewire(self, fit: _Fit, progress: float) -> None:
         position = progress / self.end

@@ -23,7 +23,7 @@ from fastsparana.sparse.layer_weights import LayerWeights
 Observer = Callable[[LayerWeights, int, Tensor, Tensor], Tensor]
 _OUT_WEIGHT = 11  # its position among the arguments of F.multi_head_attention_forward
 
-# %% ../../nbs/api/pruning/watching.ipynb #1781f6b2
+# %% ../../nbs/api/pruning/watching.ipynb #47fc714d
 def _observed_call(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     if func is F.multi_head_attention_forward and hasattr(args[_OUT_WEIGHT], "observe"):
@@ -46,7 +46,8 @@ def _observed_tensor_class(base: type) -> type:
 
 def _observed_weight(base: Any, observe: Callable[..., Tensor], module: nn.Module) -> Any:
     plain, weight = (base.weight.fget(module) for _ in range(2))
-    weight.__class__ = _observed_tensor_class(type(weight))
+    kind: type = type(weight)
+    weight.__class__ = _observed_tensor_class(kind)
     vars(weight).update(plain=plain, observe=partial(observe, module))
     return weight
 

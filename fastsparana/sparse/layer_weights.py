@@ -120,7 +120,7 @@ def mover(old: Tensor, new: Tensor, shape: tuple[int, ...]) -> Transform:
 
     return move
 
-# %% ../../nbs/api/sparse/layer_weights.ipynb #7821d2de
+# %% ../../nbs/api/sparse/layer_weights.ipynb #18634d68
 def model_of(target: Any) -> nn.Module:
     "`target` if it is a module, or else the model of the Learner that it is."
     model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
@@ -185,7 +185,7 @@ def find_layers(
     # A tied weight goes by the name that the user gave it, in `layers` or among `names`.
     given = {*listed(layers), *names}
     paths = {each.parameter: each.path for each in known if each.name in given or each.module in given}
-    return [replace(layer, path=paths.get(parameter, layer.path)) for parameter, layer in unique.items()]
+    return [replace(layer, path=paths.get(layer.parameter, layer.path)) for layer in unique.values()]
 
 
 def unknown_matrices(model: nn.Module, layers: Layers) -> dict[str, nn.Parameter]:

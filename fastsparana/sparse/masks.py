@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/sparse/masks.ipynb #db008ea3
+# %% ../../nbs/api/sparse/masks.ipynb #8ccd8b87
 import weakref
 from collections.abc import Iterator
 from functools import partial
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from fastsparana.core import torch_internals
+from fastsparana.core.edits import Edit
 from fastsparana.core.weights import mask_name
 from fastsparana.sparse.optimizers import enforce
 
@@ -73,7 +74,7 @@ def _masked_gradient(owner: "weakref.ref[_MaskedParameters]", key: str, grad: Te
         return grad
     return grad * mask if grad.is_sparse else grad.where(mask, 0)
 
-# %% ../../nbs/api/sparse/masks.ipynb #e9693030
+# %% ../../nbs/api/sparse/masks.ipynb #c7b55819
 def _masked_names(layer: nn.Module) -> list[str]:
     buffers = torch_internals.buffer_table(layer)
     return [name for name in torch_internals.parameter_table(layer) if mask_name(name) in buffers]
@@ -96,7 +97,10 @@ def _load_mask(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: d
             zeros = metadata.get(_KEPT_ZEROS, {}).get(name)
             if zeros is not None:
                 mask.view(-1)[zeros[zeros < mask.numel()].to(mask.device)] = True
-            torch_internals.buffer_table(layer)[mask_name(name)] = mask
+            with Edit(buffers := torch_internals.buffer_table(layer)) as edit:
+                buffers[mask_name(name)] = mask
+                if not metadata.get("assign_to_params_buffers"):  # or a Ctrl-C would leave old weights under this mask
+                    edit.write(current, weight)
 
 
 def mask_for(weight: Tensor, saved: Tensor | None) -> Tensor:

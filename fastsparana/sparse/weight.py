@@ -35,7 +35,7 @@ def fan_in(crow: Tensor, values: Tensor) -> Tensor:
     counts = crow.diff().flatten()
     return counts.float().repeat_interleave(counts, output_size=values.numel()).view_as(values)
 
-# %% ../../nbs/api/sparse/weight.ipynb #3b3ff3e4
+# %% ../../nbs/api/sparse/weight.ipynb #9b63c9e0
 _METADATA = {
     "shape",
     "size",
@@ -126,7 +126,7 @@ def _on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str,
             sources[id(tensor)] = tensor.source
             with torch_internals.DisableTorchFunctionSubclass():
                 return tensor.as_subclass(Tensor)
-        return sources.setdefault(id(tensor), (tensor, densify(*tensor.parts, tensor.dense_shape)))[1]
+        return sources.setdefault(id(tensor), (tensor, tensor._dense()))[1]
 
     first = args[0] if args else kwargs.get("tensor")
     in_place = name in _MUTATORS or (name.endswith("_") and not name.endswith("__"))
@@ -134,7 +134,7 @@ def _on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str,
     args, kwargs = torch_internals.tree_map_only((_LazyWeight, _WeightView), copy_of, (args, kwargs))
     targets = [sources[id(each)] for each in torch_internals.tree_leaves(written) if id(each) in sources]
     for weight, dense in targets:  # A view may be older than the last change.
-        dense.detach().copy_(densify(*weight.parts, weight.dense_shape).detach())
+        dense.detach().copy_(weight._dense().detach())
     result = func(*args, **kwargs)
     for weight, dense in targets:
         _store(weight, dense.detach())

@@ -92,6 +92,10 @@ EDITS = {
     "release": (pruned, fs.release_zeros),
     "neurons": (pruned, fs.remove_dead_neurons),
     "patch": (sparse, lambda learn: fs.WeightPatch(learn, doubled(learn.model)).apply(learn)),
+    "load masked": (
+        lambda _: pruned(nn.Linear(12, 3, bias=False)),
+        lambda learn: learn.model.load_state_dict(fs.prune(nn.Linear(12, 3, bias=False), 0.5).state_dict()),
+    ),
     "load": (sparse, lambda learn: learn.model[0].load_state_dict(fs.SparseLinear(12, 6).state_dict())),
 }
 

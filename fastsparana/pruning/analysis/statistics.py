@@ -20,7 +20,7 @@ from fastsparana.pruning.inputs import InputSums
 from fastsparana.pruning.neurons import connected, narrowable_layers
 from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of, unknown_matrices
 
-# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #7f13a755
+# %% ../../../nbs/api/pruning/analysis/statistics.ipynb #d2f3d073
 def _count(layer: LayerWeights) -> float:
     return int(layer.present().count_nonzero()) / layer.n_members
 
@@ -32,7 +32,7 @@ def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> 
         return {layer: {"linear": 1, "embedding": 0}.get(layer.kind, torch.nan) for layer in layers}
     if inputs is None:
         move_to_data(target)
-        sums, dl = InputSums(model, layers), next((dl for dl in reversed(target.dls.loaders) if len(dl)), [])
+        sums, dl = InputSums(model, layers), next((dl for dl in reversed(target.dls.loaders) if len(dl)), ())
         with reading(target, dl, 1, "Counting FLOPs", loss_func=noop) as steps, sums.recording():
             (n_items,) = (count_items(step.xb) for step in steps)
     else:
