@@ -19,8 +19,8 @@ from fastsparana.pruning.rewiring import RigLCallback
 from fastsparana.sparse.layers import SparseLinear
 from fastsparana.tree.learner import tree_learner_args, tree_model
 from fastsparana.tree.metrics import root_accuracy
-from tests.ensemble.support import assert_same_weights, assert_trains_as_alone, make_dls, mlp, quiet, together
 from tests.averaging.test_trajectory import KINDS
+from tests.ensemble.support import assert_same_weights, assert_trains_as_alone, make_dls, mlp, quiet, together
 
 
 def sparse_mlp():
