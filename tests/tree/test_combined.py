@@ -147,7 +147,7 @@ def test_weight_averages_are_those_of_the_plain_run(averaging):
     torch.manual_seed(1)
     plain.fit(4, cbs=Callback(**{"after_epoch" if averaging == "swa" else "after_batch": record}))
     torch.manual_seed(1)
-    learn.fit(4, cbs=SWACallback(start=2) if averaging == "swa" else EMACallback(0.9))
+    learn.fit(4, cbs=SWACallback(start=2) if averaging == "swa" else EMACallback(0.9, warmup=False))
     expected = states[0]
     if averaging == "swa":
         expected = {name: (states[3][name] + states[4][name]) / 2 for name in expected}
