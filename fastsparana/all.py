@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGradientsCallback', 'AvgWeightsCallback', 'DiLoCo',
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
-           'DataParallelEnsembleModule', 'FGECallback', 'EMACallback', 'SWACallback', 'peak_memory', 'SBPCallback',
-           'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'SparsityMetric', 'layer_table',
-           'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'SparseConv2d', 'SparseLayer', 'SparseLinear',
-           'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty', 'plot_inputs',
-           'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve', 'PruneCallback',
-           'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
-           'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
-           'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders',
-           'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args',
-           'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees',
-           'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
+           'DataParallelEnsembleModule', 'FGECallback', 'EMACallback', 'SWACallback', 'peak_memory', 'register_weights',
+           'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'SparsityMetric',
+           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'SparseConv2d', 'SparseLayer',
+           'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty',
+           'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve',
+           'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores',
+           'SeparationCallback', 'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab',
+           'TreeCallback', 'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock',
+           'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner',
+           'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel',
+           'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
-# %% ../nbs/api/all.ipynb #3632ac95
+# %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
 from .core.memory import peak_memory
+from .core.weights import register_weights
 from .distributed.context import distributed_ctx
 from .dropout import BackdropCallback, DropConnectCallback, DropoutCallback
 from .ensemble.averaging import PAPA, AvgGradientsCallback, AvgWeightsCallback, DiLoCo
@@ -72,7 +73,7 @@ from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
 from .tree.tree import Tree
 
-# %% ../nbs/api/all.ipynb #bbe516af
+# %% ../nbs/api/all.ipynb #e21fe916
 _all_ = [
     "BackdropCallback",
     "DropConnectCallback",
@@ -92,6 +93,7 @@ _all_ = [
     "EMACallback",
     "SWACallback",
     "peak_memory",
+    "register_weights",
     "SBPCallback",
     "sbp_splitter",
     "stochastic_backprop",

@@ -17,7 +17,7 @@ import torch
 
 from fastsparana.core import torch_internals
 
-# %% ../../nbs/api/core/memory.ipynb #da07f960
+# %% ../../nbs/api/core/memory.ipynb #1ea20ca1
 @contextmanager
 def _native_stderr_muted() -> Iterator[None]:
     with open(os.devnull, "w") as null, os.fdopen(os.dup(2), "w") as original:
@@ -46,7 +46,7 @@ class _Ledger:
         self.peak = max(self.peak, self.held)
 
 
-class _Recorder(threading.local):
+class _Bookkeeper(threading.local):
     "Feeds the ledgers of nested measurements from one profile at a time, since torch's profiler does not nest."
 
     def __init__(self) -> None:
@@ -87,14 +87,14 @@ class _Recorder(threading.local):
         return ledger.peak
 
 
-_recorder = _Recorder()
+_bookkeeper = _Bookkeeper()
 
 
 def reports_memory(device: torch.device) -> bool:
     "Whether the allocator of `device` tells torch's profiler what it does, as those of the CPU and CUDA do."
-    return device.type in ("cpu", "cuda") or _recorder.peak(lambda: torch.empty(1, device=device), device) > 0
+    return device.type in ("cpu", "cuda") or _bookkeeper.peak(lambda: torch.empty(1, device=device), device) > 0
 
-# %% ../../nbs/api/core/memory.ipynb #48cba82a
+# %% ../../nbs/api/core/memory.ipynb #f826a9f8
 def peak_memory(
     function: Callable[[], object],  # Called once, with no arguments
     device: torch.device | str = "cpu",  # The CPU or an accelerator
@@ -104,4 +104,4 @@ def peak_memory(
     if not reports_memory(device):
         raise ValueError(f"peak_memory measures where the allocator reports to torch's profiler, not on {device.type}.")
     gc.collect()  # garbage released meanwhile would make the profiler log
-    return _recorder.peak(function, device)
+    return _bookkeeper.peak(function, device)

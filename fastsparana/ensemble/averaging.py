@@ -37,7 +37,7 @@ from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleMod
 from fastsparana.ensemble.ranks import gather_members
 from fastsparana.ensemble.training.scaling import scales_loss
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #3fc9269b
+# %% ../../nbs/api/ensemble/averaging.ipynb #46a8a857
 class MemberAveraging(ScopedCallback):
     "What the callbacks that average members share: an implied `EnsembleCallback`, a common start, and ranks in step."
 
@@ -99,7 +99,7 @@ class MemberAveraging(ScopedCallback):
         "Ranks that wait for each other must take as many steps."
         callback = self._ensemble
         to_data_device(self.learn)
-        largest = 0 if callback.mode == "shared" else max(len(share.items) for share in callback.shares())
+        largest = 0 if callback.mode == "shared" else max(share.epoch_length for share in callback.shares())
         with override_attribute(callback, "min_length", int(self._of_all_ranks([largest], torch.long).max())):
             steps = self._of_all_ranks([len(callback.train_loader())], torch.long).flatten().tolist()
             if len(set(steps)) > 1:
@@ -118,6 +118,7 @@ class MemberAveraging(ScopedCallback):
                 log[i] = mean
 
     def after_backward(self) -> None:
+        self.learn.model.note_folds(None)  # Each member learns from the others' items.
         self._before_sync = []
 
 # %% ../../nbs/api/ensemble/averaging.ipynb #f44213ae
@@ -146,7 +147,7 @@ class DiLoCo:
 # %% ../../nbs/api/ensemble/averaging.ipynb #9545327e
 _NAMED_RULES: dict[str, Any] = {"mean": "mean", "weighted": "weighted", "papa": PAPA(), "diloco": DiLoCo()}
 
-# %% ../../nbs/api/ensemble/averaging.ipynb #7da7df9d
+# %% ../../nbs/api/ensemble/averaging.ipynb #48253cec
 class AvgWeightsCallback(MemberAveraging):
     "Average the members' weights every few optimizer steps, or after each epoch."
 
@@ -222,11 +223,12 @@ class AvgWeightsCallback(MemberAveraging):
         learn = self.learn
         if self.every == "epoch" and not in_lr_find(learn):
             self._average()
-        if self._averaged and self.bn_batches != 0 and norm_layers(learn, learn.model):
-            recompute_batchnorm(learn, learn.model, [self._ensemble.train_loader()], self.bn_batches)
-            if self._leaves_members_equal() and self._just_averaged():
+        if self._averaged:
+            recompute_batchnorm(learn, learn.model, n_batches=self.bn_batches)
+            statistics = running_statistics(norm_layers(learn, learn.model))
+            if statistics and self.bn_batches != 0 and self._leaves_members_equal() and self._just_averaged():
                 with torch.no_grad():
-                    self._assign_mean(self._mean(), running_statistics(norm_layers(learn, learn.model)))
+                    self._assign_mean(self._mean(), statistics)
 
     def _just_averaged(self) -> bool:
         return self.every == "epoch" or saved_state(self.learn.opt, "avg_weights")["steps"] % self.every == 0

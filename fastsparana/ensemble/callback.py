@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EnsembleCallback']
 
-# %% ../../nbs/api/ensemble/callback.ipynb #d2213810
+# %% ../../nbs/api/ensemble/callback.ipynb #ada2f6b3
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -41,7 +41,7 @@ from fastsparana.ensemble.engine.batches import (
 )
 from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
 from fastsparana.ensemble.training.adapters import adapted_callbacks, members_held
-from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, make_shares
+from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, as_fastai_loader, fingerprint, make_shares
 from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
 from fastsparana.ensemble.training.optimizer import Sweep, step_members, zero_gradients
 from fastsparana.ensemble.training.predictions import mean_prediction
@@ -94,7 +94,7 @@ def _peak_rate(learn: Any) -> float:
 def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
     return splitter(module_tree(model))
 
-# %% ../../nbs/api/ensemble/callback.ipynb #999ad2b1
+# %% ../../nbs/api/ensemble/callback.ipynb #265de0a4
 class EnsembleCallback(ScopedCallback):
     "Adapts a `Learner` that is written for one model to the ensemble that it trains."
 
@@ -124,6 +124,7 @@ class EnsembleCallback(ScopedCallback):
         self._sweep, self._scales = Sweep(), MemberScales(0)
         self._markers: list[list[Any]] = []
         self._prediction: Any = None
+        self._folds: int | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # An export holds no data, and nothing that belongs to one fit.
@@ -193,7 +194,7 @@ class EnsembleCallback(ScopedCallback):
         if self._data == "shared":
             return self.learn.dls.train
         shares, model = self.shares(), self.learn.model
-        length = max(self.min_length, *(len(share.items) for share in shares))
+        length = max(self.min_length, *(share.epoch_length for share in shares))
         return MemberLoader(shares, model.place_in_whole()[0], length, *model.data_position())
 
     def check_learner(self) -> None:
@@ -219,8 +220,10 @@ class EnsembleCallback(ScopedCallback):
             self._epochs, self._reported = [], set()
             if self._lrs is not None:
                 scales = (self._lrs / self._lrs.max()).tolist()
-                self._rate_factor = float(f"{_peak_rate(learn) / self._lrs.max().item():.3g}")
+                factor = _peak_rate(learn) / self._lrs.max().item()
+                self._rate_factor = 1.0 if math.isclose(factor, 1, rel_tol=1e-3) else factor
         self._sweep = Sweep(scales, None if self._wds is None else self._wds.tolist())
+        self._folds = fingerprint(as_fastai_loader(learn.dls.train)) if self.mode == "kfold" else None
         self._scales = MemberScales(learn.model.world_size)
         learn.model.runner.forget_failures()
         try:
@@ -240,6 +243,8 @@ class EnsembleCallback(ScopedCallback):
 
     def before_train(self) -> None:
         self._train_loss, self.scores = RunningMean(), None
+        if not in_side_pass(self.learn):
+            self.learn.model.note_folds(self._folds)
         if self._data != "shared" and (self._data is not None or not in_side_pass(self.learn)):
             self.learn.dl = self.train_loader()
             self.learn.model.count_data_epoch()

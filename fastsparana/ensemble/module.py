@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DataParallelEnsembleModule']
 
-# %% ../../nbs/api/ensemble/module.ipynb #3159077a
+# %% ../../nbs/api/ensemble/module.ipynb #77570028
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,8 @@ from fastsparana.ensemble.engine.runner import Runner
 from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unstack_module
 from fastsparana.ensemble.ranks import as_a_single_process, compare_ranks, from_every_rank
 
-_FORMAT = 1
+_FORMAT = 2  # 1 lacks the last of the facts, the folds
+_NO_FOLDS = -1
 _BACKENDS = ("auto", "batched", "loop")
 
 NO_COMMON_START = (
@@ -39,7 +40,7 @@ DDP_REFUSAL = (
     "rank's members with rank 0's and mix their gradients. Use learn.distributed_ctx()."
 )
 
-# %% ../../nbs/api/ensemble/module.ipynb #8d259d67
+# %% ../../nbs/api/ensemble/module.ipynb #599b0b2d
 class DataParallelEnsembleModule(StackedMembers):
     "`n` models of one architecture, with stacked parameters. An output has the shape `(batch, n, ...)`."
 
@@ -48,6 +49,7 @@ class DataParallelEnsembleModule(StackedMembers):
     _common_start: bool
     _data_seed: int  # with `_data_epochs`, it fixes the members' shards and shuffles
     _data_epochs: int
+    _folds = 0  # the fingerprint of the items whose folds the members trained on: 0 before that, or `_NO_FOLDS`
     _copies_other_ranks = False  # whether every rank holds these same members, of which a user is yet to be told
 
     def __init__(
@@ -156,6 +158,7 @@ class DataParallelEnsembleModule(StackedMembers):
                     dist.broadcast(first, src=0)
                 edit.write(stack, first)
         self._common_start, self._copies_other_ranks = True, False
+        self._folds = self._folds and _NO_FOLDS
 
     def members_equal(self) -> bool:
         return all(bool((stack == stack[0]).all()) for stack in self.parameters())
@@ -191,8 +194,8 @@ class DataParallelEnsembleModule(StackedMembers):
         models = [self.member_model(i % self.world_size) for i in range(len(states))]
         for model, state in zip(models, states, strict=True):
             model.load_state_dict(state)
-        whole = DataParallelEnsembleModule.from_models(models, self._common_start, self._runner.requested)
-        whole._trained, whole._data_seed, whole._data_epochs = self._trained, self._data_seed, self._data_epochs
+        whole = DataParallelEnsembleModule.from_models(models, backend=self._runner.requested)
+        whole.set_extra_state(self.get_extra_state()[:1].expand(len(models), -1))
         return whole
 
     # What the ensemble's callbacks need.
@@ -221,6 +224,14 @@ class DataParallelEnsembleModule(StackedMembers):
     def count_data_epoch(self) -> None:
         self._data_epochs += 1
 
+    def note_folds(self, fingerprint: int | None) -> None:
+        "Record that each member trains on its part of the items with that fingerprint or, for None, in any other way."
+        self._folds = fingerprint if fingerprint is not None and self.kept_to_folds(fingerprint) else _NO_FOLDS
+
+    def kept_to_folds(self, fingerprint: int) -> bool:
+        "Whether no member is known to have learnt from anything but its part of the items with that fingerprint."
+        return self._folds in (0, fingerprint)
+
     # While a call runs, the tree holds one member's tensors, so other threads wait before they read it.
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
@@ -240,17 +251,17 @@ class DataParallelEnsembleModule(StackedMembers):
             return super().to(*args, **kwargs)
 
     def get_extra_state(self) -> Tensor:
-        facts = [_FORMAT, self._trained, self._common_start, self._data_seed, self._data_epochs]
+        facts = [_FORMAT, self._trained, self._common_start, self._data_seed, self._data_epochs, self._folds]
         return torch.tensor(facts).repeat(self.world_size, 1)
 
     def set_extra_state(self, state: Tensor) -> None:
         version, *facts = state[0].tolist()
-        if version != _FORMAT:
-            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads {_FORMAT}.")
+        if version not in (1, _FORMAT):
+            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads up to {_FORMAT}.")
         if len(state) != self.world_size:
             raise ValueError(f"The checkpoint holds {len(state)} members, and the ensemble has {self.world_size}.")
         self._trained, self._common_start = map(bool, facts[:2])
-        self._data_seed, self._data_epochs = facts[2:]
+        self._data_seed, self._data_epochs, self._folds = (*facts[2:], 0)[:3]
 
     def extra_repr(self) -> str:
         return f"n={self.world_size}"

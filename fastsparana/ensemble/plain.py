@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/ensemble/plain.ipynb #f64da671
+# %% ../../nbs/api/ensemble/plain.ipynb #c70deeb6
 from collections.abc import Sequence
-from copy import deepcopy
+from copy import copy
 from io import IOBase
 from statistics import fmean
 from typing import Any
@@ -23,9 +23,10 @@ from fastsparana.averaging.batchnorm import recompute_batchnorm
 from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in, split_one_model
 from fastsparana.ensemble.data import DPEMDataset
+from fastsparana.ensemble.engine.stacking import detached_copy
 from fastsparana.ensemble.training.loss import loss_of_one_model
 
-# %% ../../nbs/api/ensemble/plain.ipynb #91e83787
+# %% ../../nbs/api/ensemble/plain.ipynb #d9f86823
 def _is_for_one_model(callback: Any) -> bool:
     "Whether a plain Learner should have `callback`. One of this package's stays only if predictions pass through it."
     is_ours = isinstance(callback, ScopedCallback)
@@ -53,6 +54,17 @@ def _plain_dls(dls: DataLoaders, members: Sequence[int]) -> DataLoaders:
     return DataLoaders(*map(plain, dls.loaders), path=dls.path, device=dls.device)
 
 
+def _own_dls(dls: DataLoaders, callback: EnsembleCallback | None, members: Sequence[int]) -> DataLoaders:
+    "`dls`, with the training items of a single member that has a source or a fold, so that it trains on without a leak."
+    if callback is None or len(members) > 1 or not (callback.has_sources or callback.mode == "kfold"):
+        return dls
+    if callback.mode == "kfold" and not getattr(dls.train, "n", None):  # An export holds no data.
+        return dls
+    own, share = copy(dls), callback.shares()[members[0]]
+    own.loaders = [share.loader if callback.has_sources else share.plain_loader(), *dls.loaders[1:]]
+    return own
+
+
 def plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> Learner:
     "A Learner like `learn` for the plain `model`, which stands for `members`."
     splitter = learn.splitter
@@ -66,8 +78,8 @@ def plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> L
     # Copies must not bring the ensemble's Learner, model, loss or log file along.
     files = [value for cb in kept for value in vars(cb).values() if isinstance(value, IOBase)]
     left_behind = {id(each): None for each in (learn, learn.model, learn.loss_func, *files)}
-    cbs, metrics = deepcopy((kept, learn.metrics), left_behind)
-    dls, loss_func = _plain_dls(learn.dls, members), loss_of_one_model(learn.loss_func)
+    cbs, metrics = detached_copy((kept, learn.metrics), left_behind)
+    dls, loss_func = _plain_dls(_own_dls(learn.dls, callback, members), members), loss_of_one_model(learn.loss_func)
     plain = type(learn)(
         dls, model, loss_func=loss_func, splitter=splitter, metrics=metrics, default_cbs=False, **options
     )

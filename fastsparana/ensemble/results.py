@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/api/ensemble/results.ipynb #8d733bc1
+# %% ../../nbs/api/ensemble/results.ipynb #5fee3395
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, cast
@@ -23,10 +24,11 @@ from fastsparana.averaging.soups import greedy_choice
 from fastsparana.core.learner.passes import side_pass, side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import members_first
-from fastsparana.ensemble.training.loaders import as_fastai_loader, held_out_folds
+from fastsparana.ensemble.training.loaders import as_fastai_loader, as_for_validation, fingerprint, held_out_folds
 from fastsparana.ensemble.training.loss import loss_of_one_model
+from fastsparana.ensemble.training.records import distinct_names
 
-# %% ../../nbs/api/ensemble/results.ipynb #c13a14ab
+# %% ../../nbs/api/ensemble/results.ipynb #50da43f9
 @contextmanager
 def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
     "The `EnsembleCallback` of `learn`, which a bare Learner has only inside the block."
@@ -37,12 +39,18 @@ def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
         yield cast(EnsembleCallback, ensemble_callback_of(learn))
 
 
+_LOWER_IS_BETTER = "loss|error|mse|mae|msle|mape|rmspe|nll|brier|perplexity"
+_HIGHER_IS_BETTER = "acc|auc|precision|recall|f1|fbeta|r2|explained|dice|jaccard|iou|kappa|corr|pearson|spearman|bleu"
+
+
 def _best_first(scores: pd.DataFrame, monitor: str, maximize: bool | None) -> tuple[list[int], int]:
     "The members in order of `monitor`, and the sign that makes a greater value a better one."
     if monitor not in scores:
         raise ValueError(f"monitor must be one of {list(scores.columns)}, not {monitor!r}.")
     if maximize is None:
-        maximize = not any(word in monitor.lower() for word in ("loss", "error", "mse", "mae", "msle", "perplexity"))
+        maximize = not re.search(_LOWER_IS_BETTER, monitor.lower())
+        if maximize and not re.search(_HIGHER_IS_BETTER, monitor.lower()):
+            raise ValueError(f"Its name does not say whether more {monitor} is better. Pass maximize=True or False.")
     ranked = scores[monitor].dropna().sort_values(ascending=not maximize, kind="stable").index.tolist()
     if not ranked:
         raise ValueError(f"No member has a {monitor}: all have diverged, or there is no validation data.")
@@ -72,18 +80,18 @@ def member_scores(
         columns = callback.scores.columns() if callback.scores else {}
         return pd.DataFrame(callback.hyperparameters() | columns).rename_axis("member")
 
-# %% ../../nbs/api/ensemble/results.ipynb #22baecd9
+# %% ../../nbs/api/ensemble/results.ipynb #b42a9d04
 @patch
 def best_member(
     self: Learner,
     monitor: str = "valid_loss",  # A column of `member_scores`
-    maximize: bool | None = None,  # Whether more is better; by default unless the name is that of a loss or an error
+    maximize: bool | None = None,  # Whether more is better; needed unless the name is that of a usual metric
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> Learner:
     "A plain `Learner` over the member that scores best. Its `members` attribute says which that is."
     return self.member(_best_first(self.member_scores(dl), monitor, maximize)[0][0])
 
-# %% ../../nbs/api/ensemble/results.ipynb #4ba722ea
+# %% ../../nbs/api/ensemble/results.ipynb #d437362a
 @patch
 def greedy_soup(
     self: Learner,
@@ -98,7 +106,14 @@ def greedy_soup(
     def soup_of(members: list[int]) -> Learner:
         return self.averaged(members, bn_batches) if len(members) > 1 else self.member(members[0])
 
-    return greedy_choice(ranked, soup_of, lambda soup: sign * side_scores(soup, dl)[monitor])
+    def score(soup: Learner) -> float:
+        metrics = soup.metrics
+        soup.metrics = [each for each, name in zip(metrics, distinct_names(metrics), strict=True) if name == monitor]
+        *_, value = side_scores(soup, dl).values()
+        soup.metrics = metrics
+        return sign * value
+
+    return greedy_choice(ranked, soup_of, score)
 
 # %% ../../nbs/api/ensemble/results.ipynb #942e0c1b
 def _predictions(learn: Learner, user: str, ds_idx: int, dl: Any) -> tuple[Tensor, Any]:
@@ -139,12 +154,19 @@ def disagreement(
     live = predictions[:, [i for i in range(self.model.world_size) if i not in diverged]]
     return live.float().var(1, correction=0).reshape(len(live), -1).mean(1).sqrt()
 
-# %% ../../nbs/api/ensemble/results.ipynb #6aa40e48
+# %% ../../nbs/api/ensemble/results.ipynb #d9994104
 @contextmanager
 def _training_items(learn: Learner) -> Iterator[Any]:
     "A loader of the training set in order, with the transforms of validation."
-    loader = as_fastai_loader(learn.dls.train).new(shuffle=False, drop_last=False)
-    with loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else ExitStack():
+    train = as_fastai_loader(learn.dls.train)
+    if not learn.model.kept_to_folds(fingerprint(train)):
+        raise ValueError(
+            "These members may have learnt from their held-out folds: they were averaged, or trained without folds or on "
+            "other rows, such as another random split. If that earlier data has no row of this, start a new ensemble "
+            "from them with DataParallelEnsembleModule.from_models."
+        )
+    loader = train.new(shuffle=False, drop_last=False)
+    with as_for_validation(loader):
         yield loader
 
 # %% ../../nbs/api/ensemble/results.ipynb #cd79dd31

@@ -60,7 +60,7 @@ def _outputs_of(snapshots: list[dict[str, Tensor]], model: nn.Module, forward: C
         slots.guarded(run_each)
     return outputs
 
-# %% ../../nbs/api/ensemble/snapshots.ipynb #e262a1f9
+# %% ../../nbs/api/ensemble/snapshots.ipynb #cc9a3cba
 class FGECallback(ScopedCallback):
     "Cycle the learning rate, snapshot the weights at each low point, and predict with all snapshots."
 
@@ -80,15 +80,15 @@ class FGECallback(ScopedCallback):
             raise ValueError(f"lr_low ({lr_low}) must not be above lr_high ({lr_high}).")
         self.lr_high, self.lr_low, self.cycle, self.start = lr_high, lr_low, cycle, check_start(start)
         self._kept: list[dict[str, Tensor]] = []
+        self._counts: dict[str, int] = {}  # how many of the present snapshots there were when each file was saved
         self._first_epoch = 0
         self._rates: list[float] = []
 
     @property
     def snapshots(self) -> list[dict[str, Tensor]]:
         "The weights and statistics of each snapshot, for `model.load_state_dict(snapshot, strict=False)`."
-        opt = None if self.learn is None else self.learn.opt
-        buffers = None if opt is None else saved_state(opt, "fge").get("buffers")
-        if buffers is not None:
+        if (buffers := self._stored_buffers()) is not None:
+            opt = self.learn.opt
             names = {id(p): name for name, p in self.learn.model.named_parameters()}
             order = [names.get(id(p)) for p in optimized_parameters(opt)]
             self._kept = [
@@ -99,6 +99,8 @@ class FGECallback(ScopedCallback):
 
     def on_join(self) -> None:
         self.replace_on_learner("export", self._export)
+        self.replace_on_learner("save", partial(self._save, self.learn.save))
+        self.replace_on_learner("load", partial(self._load, self.learn.load))
 
     def on_leave(self) -> None:
         self._kept = self.snapshots
@@ -107,6 +109,32 @@ class FGECallback(ScopedCallback):
         # An export drops the optimizer, which holds the snapshots of a loaded checkpoint.
         self._kept = self.snapshots
         return type(self.learn).export(self.learn, *args, **kwargs)
+
+    def _save(self, save: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        self._counts[str(file)] = len(self.snapshots)
+        return save(file, *args, **kwargs)
+
+    def _load(self, load: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+        "Snapshots that do not come with the file, and were not there when it was saved, belong to other weights."
+        count = self._counts.get(str(file), 0)
+        kept, before = self.snapshots[:count], self._stored_buffers()
+        result = load(file, *args, **kwargs)
+        if (stored := self._stored_buffers()) is None:
+            self._kept = kept
+        elif stored is before:
+            self._drop_snapshots(count)
+        return result
+
+    def _stored_buffers(self) -> list[dict[str, Tensor]] | None:
+        opt = None if self.learn is None else self.learn.opt
+        return None if opt is None else saved_state(opt, "fge").get("buffers")
+
+    def _drop_snapshots(self, first: int) -> None:
+        buffers = self._stored_buffers() or []
+        for i in range(first, len(buffers)):
+            shadows(self.learn.opt, f"fge_{i}").clear()
+        saved_state(self.learn.opt, "fge")["buffers"] = buffers[:first]
+        self._counts = {file: count for file, count in self._counts.items() if count <= first}
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -121,9 +149,7 @@ class FGECallback(ScopedCallback):
 
     def before_train(self) -> None:
         if self.learn.epoch == 0 and not in_lr_find(self.learn):
-            for i in range(len(self.snapshots)):
-                shadows(self.learn.opt, f"fge_{i}").clear()
-            saved_state(self.learn.opt, "fge")["buffers"] = []
+            self._drop_snapshots(0)
 
     def _cycles_done(self) -> float | None:
         "The number of cycles behind us at the end of this training batch, if they have begun."

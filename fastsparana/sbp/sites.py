@@ -162,12 +162,12 @@ def _expanded(model: nn.Module, name: str, blocks: list[str]) -> list[str]:
 def _width(block: nn.Module) -> int:
     return next((each.normalized_shape[-1] for each in block.modules() if isinstance(each, nn.LayerNorm)), 0)
 
-# %% ../../nbs/api/sbp/sites.ipynb #4d3a2ce8
+# %% ../../nbs/api/sbp/sites.ipynb #089f3705
 def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) -> list[Site]:
     "The modules of `model` that SBP applies to, each with its ratio."
     named, given = settings.named(), settings.keep_ratio
     has_frames = named is not None and (settings.time_dim, settings.n_frames) != (None, None)
-    blocks = [] if has_frames else blocks_of(model)
+    blocks = [name for name in blocks_of(model) if not has_frames or has_attention(model.get_submodule(name))]
     if named is None:
         found = _found(model, blocks, settings.whole_blocks, skips_frozen and not isinstance(given, Sequence))
         groups = [[name] for name in found]

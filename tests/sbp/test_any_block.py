@@ -97,6 +97,18 @@ def with_a_hook(x):
     return y.cos()
 
 
+def rounded_out_of_sight(x):
+    y, z = x * 2, x * 3
+    y.data = y.data.round()
+    z.data.clamp_(-1, 1)
+    return y.sin() + z.sin()
+
+
+def with_its_own_generator(x):
+    generator = torch.Generator().manual_seed(0)
+    return x * torch.bernoulli(x.sigmoid(), generator=generator)
+
+
 def partly_without_gradient(x):
     with torch.no_grad():
         scale = x.std(1, keepdim=True).cos()
@@ -150,6 +162,8 @@ OPERATIONS = [
     written_through_a_view,
     overwritten_constant,
     with_a_hook,
+    rounded_out_of_sight,
+    with_its_own_generator,
     partly_without_gradient,
 ]
 
@@ -246,6 +260,25 @@ def test_blocks_are_found_between_stages_and_heads():
         return Apply(lambda self, x: self.blocks(self.down(x)), down=nn.Linear(8, 8), blocks=nn.Sequential(*blocks))
 
     assert blocks_of(nn.Sequential(stage(), stage())) == ["0.blocks.0", "0.blocks.1", "1.blocks.0", "1.blocks.1"]
+
+
+@pytest.mark.parametrize("part", ["", "0", "0.mlp"])
+def test_compiled_parts(part):
+    model, inputs = nn.Sequential(*(OwnBlock([torch.tanh]) for _ in range(3))), image(2, 8, 8)
+    reference = copy.deepcopy(model)
+    model.get_submodule(part).compile(backend="aot_eager")
+    with stochastic_backprop(model) as sbp:
+        actual = step(model, inputs)
+    with oracle(reference, sbp.kept):
+        assert_same(actual, step(reference, inputs))
+    assert len(sbp.kept) == 2
+
+
+def test_time_dim_names_the_axis_of_the_tokens():
+    model = nn.Sequential(*(OwnBlock() for _ in range(3)))
+    with stochastic_backprop(model, time_dim=0, whole_blocks=0) as sbp:
+        model(x := image(12, 2, 8)[0]).sum().backward()
+    assert torch.equal((x.grad != 1).flatten(1).any(1), sbp.kept["0"][0]) and sbp.kept["0"].sum() == 3
 
 
 def test_blocks_without_a_branch_are_refused():

@@ -189,7 +189,7 @@ def _share(layers, chosen):
 
 
 def train_and_compare(names, monkeypatch, device=None):
-    """Train with the techniques in `names`, check the weights and predictions, and return the Learner and the latter."""
+    """Train with the techniques in `names`, check weights and predictions, and return the Learner and the latter."""
     monkeypatch.setattr(F, "dropout", smooth_dropout)
     learn = techniques.build(*names, device=device, sbp=partial(fs.SBPCallback, 0.5, sampler=techniques.fixed_frames))
     recording = Recording()

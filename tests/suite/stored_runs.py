@@ -198,7 +198,7 @@ RANDOM = {
     "dropout": lambda: single(fs.DropoutCallback({"2": 0.3})),
     "dropconnect": lambda: single(fs.DropConnectCallback([0.3, 0.1])),
     "backdrop": lambda: single(fs.BackdropCallback(0.3)),
-    "set": lambda: sparse(single(fs.SETCallback())),
+    "set": lambda: sparse(single(fs.SETCallback(every="epoch"))),
 }
 RUNS = EXACT | RANDOM
 # Exports that a callback wrote while the fit ran, or that were written inside `distributed_ctx`.

@@ -89,11 +89,6 @@ def attributes_in(learn):
     return found
 
 
-def settings_of(callback):
-    plain = {name: each for name, each in vars(callback).items() if isinstance(each, bool | int | float | str)}
-    return type(callback), callback.order, {name: each for name, each in plain.items() if not name.startswith("_")}
-
-
 @pytest.mark.parametrize("name", runs.RUNS)
 def test_a_loaded_export_has_the_attributes_and_orders_of_one_made_today(folder, name):
     learn = runs.build(name)
@@ -102,10 +97,12 @@ def test_a_loaded_export_has_the_attributes_and_orders_of_one_made_today(folder,
     today, old = load_learner("today.pkl"), load_learner(folder / f"{name}.pkl")
     for each in (today, old):  # a callback may set some attributes as it runs
         runs.trained_on(each, name)
-    assert attributes_in(old) == attributes_in(today)
-    assert [settings_of(each) for each in old.cbs if each is not old.recorder] == [
-        settings_of(each) for each in today.cbs if each is not today.recorder
-    ]
+    assert attributes_in(old) - {"DPEMLoss._latest"} == attributes_in(today)  # which nothing reads
+    assert [(type(each), each.order) for each in old.cbs] == [(type(each), each.order) for each in today.cbs]
+    for stored, new in zip(old.cbs, today.cbs, strict=True):
+        for key, value in vars(new).items() if new is not today.recorder else ():
+            if isinstance(value, bool | int | float | str) and not key.startswith("_"):
+                assert getattr(stored, key) == value, key
 
 
 @pytest.mark.parametrize("name", runs.RUNS)

@@ -14,7 +14,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-# %% ../../../nbs/api/core/migration/names.ipynb #59882879
+# %% ../../../nbs/api/core/migration/names.ipynb #69888756
 _PUBLIC, _UPGRADE = "all", "core.migration.state"
 
 MOVED: dict[str, dict[str, str]] = {
@@ -30,6 +30,7 @@ MOVED: dict[str, dict[str, str]] = {
     "ensemble.trajectory": {_PUBLIC: "SWACallback EMACallback", "averaging.trajectory": "RunningAverage"},
     "sbp.samplers": {"sbp.engine.samplers": "uniform diverse_feature diverse_gradient checkerboard"},
     "sparse.analysis": {_PUBLIC: "model_sparsity layer_table SparsityMetric"},
+    "sparse.budgets": {"pruning.ranking": "Ranking"},
     "sparse.merging": {_PUBLIC: "merge_models"},
     "sparse.neurons": {_PUBLIC: "remove_dead_neurons"},
     "sparse.penalty": {_PUBLIC: "l1_penalty L1Callback"},

@@ -55,9 +55,10 @@ def _drop_leftovers(learn: Any) -> None:
         for key in [key for key, value in table.items() if is_leftover(value)]:
             del table[key]
 
-# %% ../../../nbs/api/core/migration/state.ipynb #8e5138db
+# %% ../../../nbs/api/core/migration/state.ipynb #788015e8
 CHANGED: dict[str, dict[str, str | None]] = {
-    "EnsembleCallback": {"_markers": None},
+    "EnsembleCallback": {"_implied": "is_implied"}
+    | dict.fromkeys(["_markers", "_skipping", "_min_length", "_scores", "_outputs"]),
     "L1Callback": {"_weights": None},
     "DropoutCallback": {"nothing_found": None},
 }
@@ -72,6 +73,9 @@ def _renew(callback: Any) -> None:
         if old in state:
             value = state.pop(old)
             state.update({} if new is None else {new: value})
+    for name in ("_lrs", "_wds", "_given_weights"):  # as arrays, they stay off the device that a file is loaded to
+        if state.get(name) is not None:
+            state[name] = state[name].numpy(force=True)
     state.update(vars(kind()) | state)
 
 # %% ../../../nbs/api/core/migration/state.ipynb #0bdd5fc2

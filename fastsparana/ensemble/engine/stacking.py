@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #8bfaf325
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #223b3966
 import os
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from fastsparana.core import torch_internals
 
@@ -24,7 +25,7 @@ Attributes = dict[tuple[str, str], Any]  # by the module's path and the attribut
 TORCH_ATTRIBUTES = {*vars(nn.Module()), *torch_internals.RECURRENT_WEIGHT_CACHES}
 _PROMOTED = "_unregistered_tensors"
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #0f0300cc
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #433872cc
 def own_attributes(module: nn.Module) -> dict[str, Any]:
     "The attributes of `module` that are not torch's bookkeeping."
     return {name: value for name, value in vars(module).items() if name not in TORCH_ATTRIBUTES}
@@ -58,16 +59,27 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
     return function
 
 
+class _DetachedCopies(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach().clone() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def detached_copy(value: Any, memo: dict[int, Any]) -> Any:
+    "`deepcopy`, which by itself refuses an activation or a batch that a hook or a callback has kept."
+    with _DetachedCopies():
+        return deepcopy(value, memo)
+
+
 def copy_with(model: nn.Module, data_for: Callable[[str, Tensor], Tensor]) -> nn.Module:
     "A deep copy of `model`, in which each tensor holds `data_for(name, tensor)`."
     memo: dict[int, Any] = {id(t): _like(t, data_for(name, t)) for name, t in _named_tensors(model)}
-    copy = deepcopy(model, memo)
+    copy = detached_copy(model, memo)
     for module in copy.modules():
         for holder in (vars(module), torch_internals.forward_hooks(module), torch_internals.forward_pre_hooks(module)):
             holder.update({key: _rebound(value, memo) for key, value in holder.items()})
     return copy
 
-# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #cfaa0c3b
+# %% ../../../nbs/api/ensemble/engine/stacking.ipynb #22075ef4
 def _alike(a: Any, b: Any, paths: dict[int, str], depth: int = 6) -> bool:
     "Whether two members' attributes mean the same. `paths` names the members' own modules and tensors."
     if id(a) in paths or id(b) in paths:
@@ -99,7 +111,16 @@ def _parts(value: Any) -> list[Any] | None:
 
 
 def _places(model: nn.Module) -> dict[str, Any]:
-    return {**dict(model.named_modules()), **dict(_named_tensors(model))}
+    "The modules and tensors of `model`, and the objects whose methods are its hooks, such as a U-Net's."
+    hook_owners = {
+        f"{path}:hook{i}": hook.__self__
+        for path, module in model.named_modules()
+        for i, hook in enumerate(
+            (*torch_internals.forward_pre_hooks(module).values(), *torch_internals.forward_hooks(module).values())
+        )
+        if isinstance(hook, MethodType)
+    }
+    return hook_owners | dict(model.named_modules()) | dict(_named_tensors(model))
 
 
 def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> list[Attributes]:
@@ -124,8 +145,7 @@ def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> l
 def moved(attributes: Attributes, paths: dict[int, str], targets: dict[str, Any]) -> Attributes:
     "A copy of `attributes` in which references to the objects in `paths` lead to those in `targets`."
     memo = {identity: targets[path] for identity, path in paths.items() if path in targets} if attributes else {}
-    detached = {key: value.detach() if isinstance(value, Tensor) else value for key, value in attributes.items()}
-    return {key: _rebound(deepcopy(value, memo), memo) for key, value in detached.items()}
+    return {key: _rebound(detached_copy(value, memo), memo) for key, value in attributes.items()}
 
 # %% ../../../nbs/api/ensemble/engine/stacking.ipynb #12191c12
 def _layout(model: nn.Module) -> dict[str, str]:

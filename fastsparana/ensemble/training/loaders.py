@@ -5,9 +5,13 @@
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/api/ensemble/training/loaders.ipynb #85bd2565
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #292794fd
+import random
+import zlib
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +23,7 @@ from fastcore.basics import noop
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from fastsparana.core.devices import upload
+from fastsparana.core.devices import undisturbed_randomness, upload
 from fastsparana.ensemble.engine.batches import MemberBatch, PerMember, leaves, map_tensors, plain, stack_members
 
 MODES = ("shared", "shuffle", "shard", "bootstrap", "kfold")
@@ -63,7 +67,7 @@ def _transforms(loader: Any, stage: str) -> list[Any]:
 def _does_nothing(transform: Any) -> bool:
     return transform is noop or getattr(transform, "name", None) == "noop"
 
-# %% ../../../nbs/api/ensemble/training/loaders.ipynb #59e2e430
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #d36e565a
 def _generator(*numbers: int) -> torch.Generator:
     return torch.Generator().manual_seed(int(np.random.SeedSequence(numbers).generate_state(1)[0]))
 
@@ -95,6 +99,19 @@ class Share:
     shuffle: bool
     own_sampler: bool  # whether the loader's own sampler, such as a weighted one, gives the order
 
+    @property
+    def epoch_length(self) -> int:
+        "The number of items in an epoch, which is a part of them for a loader such as fastai's `PartialDL`."
+        if not self.own_sampler or not _overrides(self.loader, "__len__"):
+            return len(self.items)
+        return min(len(self.items), max(len(self.items) * len(self.loader) // self.loader.n, 1) * self.loader.bs)
+
+    def plain_loader(self) -> Any:
+        "A loader of just these items, which pickles without this package."
+        items = self.items.tolist()
+        indices = partial(random.sample, items, len(items)) if self.loader.shuffle else items.copy
+        return self.loader.new(get_idxs=indices, n=len(items))
+
     def order(self, length: int, generator: torch.Generator) -> Tensor:
         "`length` indices, from as many passes over the items as that takes."
         passes: list[Tensor] = []
@@ -109,7 +126,7 @@ class Share:
     def _one_pass(self, generator: torch.Generator) -> Tensor:
         if self.own_sampler:
             self.loader.randomize()
-            drawn = torch.as_tensor(np.asarray(self.loader.get_idxs()), dtype=torch.long)
+            drawn = torch.as_tensor(np.fromiter(self.loader.get_idxs(), np.int64), dtype=torch.long)
             copies = torch.bincount(self.items, minlength=self.loader.n)[drawn]  # a bootstrap sample repeats items
             drawn = drawn.repeat_interleave(copies)
             return drawn[torch.randperm(len(drawn), generator=generator)] if (copies > 1).any() else drawn
@@ -128,6 +145,12 @@ def make_shares(data: Any, train: Any, members: range, total: int, seed: int) ->
             raise ValueError("A different batch for each member needs a loader that batches an indexed dataset.")
         if loader.bs != loaders[0].bs:
             raise ValueError(f"The sources must have one batch size, and have {loaders[0].bs} and {loader.bs}.")
+    classes = getattr(train, "vocab", None)
+    for i, loader in enumerate(() if is_mode or classes is None else loaders):
+        if list(getattr(loader, "vocab", classes)) != list(classes):
+            raise ValueError(
+                f"Source {i} numbers its classes or words differently from dls. Build it with dls's vocab."
+            )
     if is_mode:
         items = items_of_members(data, loaders[0].n, members, total, seed)
     else:
@@ -138,7 +161,7 @@ def make_shares(data: Any, train: Any, members: range, total: int, seed: int) ->
         shares.append(Share(loader, own, loader.shuffle or data == "shuffle", own_sampler))
     return shares
 
-# %% ../../../nbs/api/ensemble/training/loaders.ipynb #073f7467
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #44c8956b
 class _Steps(torch_data.Dataset[Any]):
     "Item `i` is a list of collated batches, one for each pair of a loader and indices in `steps[i]`."
 
@@ -193,6 +216,27 @@ def _table(loader: Any, finished: bool, budget: float) -> Any:
         if len(chunks) * sum(t.nbytes for t in leaves(parts[0])) > budget and len(chunks) > 1:
             return None
     return parts[0] if len(parts) == 1 else map_tensors(lambda *each: torch.cat(each), *parts)
+
+
+def fingerprint(loader: Any) -> int:
+    "A number above 0 that changes with the items of `loader` or their order. It reads a few, and ignores random parts."
+    rows = torch.linspace(0, loader.n - 1, min(loader.n, 32), dtype=torch.float64).long()
+
+    def checksums() -> list[int]:
+        [batch] = _Steps([[(loader, rows)]])[0]
+        if not any(isinstance(each, Tensor) for each in leaves(batch)):  # rows of a table, say
+            batch = loader.after_batch(batch)
+        tensors = [plain(each).cpu().contiguous() for each in leaves(batch) if isinstance(each, Tensor)]
+        return [zlib.crc32(each.flatten().view(torch.uint8).numpy().tobytes()) for each in tensors]
+
+    with undisturbed_randomness(), as_for_validation(loader):
+        steady = [first for first, second in zip(checksums(), checksums(), strict=True) if first == second]
+    return 1 + zlib.crc32(repr((loader.n, steady)).encode())
+
+
+def as_for_validation(loader: Any) -> AbstractContextManager[Any]:
+    "In this context, the items of `loader` get the transforms of validation."
+    return loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else nullcontext()
 
 
 def _join(batches: Sequence[Any]) -> tuple[Any, ...]:

@@ -48,7 +48,13 @@ class _MemberView:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._learn, name)
 
-# %% ../../../nbs/api/ensemble/training/records.ipynb #32fe3eb6
+# %% ../../../nbs/api/ensemble/training/records.ipynb #a59e7dad
+def distinct_names(metrics: Any) -> list[str]:
+    "The names of `metrics`, with a number after any that repeats an earlier one."
+    names = [metric.name for metric in metrics]
+    return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
+
+
 class MemberScores:
     "The loss and the metrics of each live member over one validation pass."
 
@@ -95,12 +101,12 @@ class MemberScores:
         "The value for each member, by name. A diverged member's is NaN."
         n = len(self.alive)
         columns = {"valid_loss": self.loss.values(n)}
-        for i, metric in enumerate(self._metrics):
+        for i, name in enumerate(distinct_names(self._metrics)):
             if i in self._batched or not self.loss.count:
-                columns[metric.name] = self._batched.get(i, RunningMean()).values(n)
+                columns[name] = self._batched.get(i, RunningMean()).values(n)
             else:
                 copies = zip(self._copies_of(i), self.alive, strict=True)
-                columns[metric.name] = [_number(each.value) if alive else math.nan for each, alive in copies]
+                columns[name] = [_number(each.value) if alive else math.nan for each, alive in copies]
         return {
             k: [v if ok else math.nan for v, ok in zip(each, self.alive, strict=True)] for k, each in columns.items()
         }

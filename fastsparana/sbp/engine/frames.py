@@ -22,7 +22,7 @@ from fastsparana.sbp.engine.draws import Choice
 from fastsparana.sbp.engine.graphs import graft, tensors_of, without_graph
 from fastsparana.sbp.engine.layouts import FrameLayout
 from fastsparana.sbp.engine.picks import Pick, explained
-from fastsparana.sbp.engine.replay import Recording, ModuleState, defer
+from fastsparana.sbp.engine.replay import ModuleState, Recording, defer
 from fastsparana.sbp.engine.tape import BlankTape, TapeNeededError
 
 _ADVICE = (

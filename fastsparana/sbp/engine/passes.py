@@ -28,7 +28,7 @@ from fastsparana.sbp.engine.samplers import Sampler
 from fastsparana.sbp.engine.tokens import TokenCall, token_units
 from fastsparana.sbp.sites import Settings, Site, is_spatial
 
-# %% ../../../nbs/api/sbp/engine/passes.ipynb #0eb3889c
+# %% ../../../nbs/api/sbp/engine/passes.ipynb #204d8f6e
 @dataclass
 class _Visit:
     site: Site
@@ -110,7 +110,7 @@ class ForwardPass:
 
     def token_call(self, site: Site, x: Tensor) -> TokenCall | None:
         "None where the block lies above an encoder, or has only class tokens."
-        time_dim = self.settings.time_dim if x.ndim == 3 else None
+        time_dim = self.settings.time_dim if x.ndim == 3 and not self.has_frames else None
         if time_dim not in (None, 0, 1):
             raise ValueError(f"time_dim is {time_dim}, and a block's tokens are on axis 0 or 1 of {tuple(x.shape)}.")
         axes = token_axes(site.module, x.shape, self.clip[0] if self.clip else None)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastsparana.sbp.engine.graphs import autocast_to
 from fastsparana.sbp.engine.picks import Pick
-from fastsparana.sbp.engine.rows import LINEAR, NoRowsError, Span, Operation, Strides, Value, span_of
+from fastsparana.sbp.engine.rows import LINEAR, NoRowsError, Operation, Span, Strides, Value, span_of
 
 # %% ../../../nbs/api/sbp/engine/reruns.ipynb #9cb6c00e
 class _UnreadLinear(torch.autograd.Function):

@@ -250,7 +250,7 @@ def _kept_attention(step: Operation, inputs: list[Tensor], output: Value, span: 
     ones = weights.new_ones(*weights.shape[:-2], pick.n, key.shape[-2])
     return (_dropped(weights, ones, p, span, pick) @ value).to(output.dtype)
 
-# %% ../../../nbs/api/sbp/engine/rows.ipynb #5d484ea7
+# %% ../../../nbs/api/sbp/engine/rows.ipynb #034f8594
 UNKNOWN = Rule(is_random=lambda args, kwargs: True, keeps_stream=False)
 ADD, CAST, POINTWISE = Rule(_pointwise, is_linear=True), Rule(_pointwise, is_linear=True), Rule(_pointwise)
 RESHAPE = Rule(
@@ -289,9 +289,9 @@ _DROPOUT = Rule(_dropout, _kept_dropout, _dropout_rate, is_linear=True)
 
 
 def name_of(function: Any) -> str:
-    "The name of a function, a method or the getter of an attribute."
+    "The name of a function, a method or an attribute that is read or set."
     name = getattr(function, "__name__", "")
-    return function.__self__.__name__ if name == "__get__" else name
+    return function.__self__.__name__ if name in ("__get__", "__set__") else name
 
 
 @lru_cache(maxsize=1024)

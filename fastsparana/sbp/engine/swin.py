@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from fastsparana.core.overrides import override_forward
 from fastsparana.sbp.engine.picks import Pick, true_first
-from fastsparana.sbp.engine.rows import NoRowsError, Rule, Span, Operation, Strides, Value
+from fastsparana.sbp.engine.rows import NoRowsError, Operation, Rule, Span, Strides, Value
 from fastsparana.sbp.engine.traces import Trace
 
 # %% ../../../nbs/api/sbp/engine/swin.ipynb #4b2b68fb

@@ -24,7 +24,7 @@ from fastsparana.core.devices import RandomState
 from fastsparana.sbp.engine import rows
 from fastsparana.sbp.engine.attention import attention_arguments, attention_as_now, opened_multi_head_attention
 from fastsparana.sbp.engine.graphs import autocast_now, autocast_to, deferred, saving_hook, without_graph
-from fastsparana.sbp.engine.rows import Rule, Operation, Value, mapped, name_of, rule_of
+from fastsparana.sbp.engine.rows import Operation, Rule, Value, mapped, name_of, rule_of
 
 # %% ../../../nbs/api/sbp/engine/traces.ipynb #106b3398
 def _on_a_copy(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +34,7 @@ def _on_a_copy(function: Callable[..., Any], x: Tensor, *args: Any, **kwargs: An
 _PLAIN = (Tensor, nn.Parameter)
 _QUESTIONS = {"shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_nested", "is_floating_point"}
 
-# %% ../../../nbs/api/sbp/engine/traces.ipynb #d272d746
+# %% ../../../nbs/api/sbp/engine/traces.ipynb #c829577a
 class Trace(TorchFunctionMode):
     "The calls that one block makes on its input `x`."
 
@@ -71,6 +71,8 @@ class Trace(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
+        if name in ("data", "retain_grad", "register_hook") and self.can_follow(args[0]):
+            return self._watch(function, name, args, kwargs)
         if name in _QUESTIONS or not torch.is_grad_enabled():
             return function(*args, **kwargs)
         if function is F.multi_head_attention_forward:
@@ -80,13 +82,6 @@ class Trace(TorchFunctionMode):
                 return opened_multi_head_attention()(query, *args[1:], **kwargs)
         if function is F.linear and any(kind not in _PLAIN for kind in types):
             return NotImplemented  # a sparse weight then makes its own product, which the trace sees
-        if name in ("register_hook", "retain_grad") and self.can_follow(args[0]):
-            handle, value = function(*args, **kwargs), self.value_of(args[0])
-            if name == "retain_grad" or value.on_stream:
-                value.step, self.stored[value] = None, args[0]
-            else:
-                value.hooks = torch_internals.tensor_hooks(args[0])
-            return handle
         rule = rule_of(function)
         if (
             rule is rows.ADD
@@ -100,6 +95,15 @@ class Trace(TorchFunctionMode):
             if args[4]:
                 function, rule = attention_as_now(), rule if args[0].is_cpu else rows.UNKNOWN
         return self._record(function, rule, args, kwargs)
+
+    def _watch(self, function: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        "A hook in a branch follows its tensor into the rerun. Otherwise the tensor is stored, as `.data` hides writes."
+        result, value = function(*args, **kwargs), self.value_of(args[0])
+        if name == "register_hook" and not value.on_stream:
+            value.hooks = torch_internals.tensor_hooks(args[0])
+        else:
+            value.step, self.stored[value] = None, args[0]
+        return result
 
     def _record(self, function: Callable[..., Any], rule: Rule, args: Any, kwargs: dict[str, Any]) -> Any:
         "`function(*args, **kwargs)`, noted as a step if it can be repeated."
@@ -122,7 +126,7 @@ class Trace(TorchFunctionMode):
         first = args[0] if args else None
         is_in_place = len(changed) == 1 and changed[0] is result is first and inputs[0].step is not None
         is_repeatable = (is_in_place or not changed) and rule is not rows.STATEFUL and rule is not rows.STATEFUL_NORM
-        if is_repeatable and any(y.grad_fn for y in outputs.values()):
+        if is_repeatable and not kwargs.get("generator") and any(y.grad_fn for y in outputs.values()):
             if first is not tensors[0] and not isinstance(first, tuple | list):
                 rule = replace(rule, needs=rows.UNKNOWN.needs)  # the rules expect the data to come first
             elif rule is rows.RESHAPE and not is_in_place:
