@@ -89,9 +89,11 @@ website:
         contents:
           - api/dropout.ipynb
           - api/distributed/context.ipynb
+          - api/core/weights.ipynb
           - api/core/memory.ipynb
           - api/demo/command.ipynb
           - api/all.ipynb
+      - architecture.ipynb
       - contributing.ipynb
 
 metadata-files: [nbdev.yml]

@@ -8,7 +8,6 @@ __all__ = []
 # %% ../../nbs/api/core/hidden_layers.ipynb #094660db
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any
 from weakref import WeakSet
 
@@ -48,33 +47,17 @@ def _storages(value: Any) -> list[UntypedStorage]:
         return [t.untyped_storage() for t in tensors if t.layout == torch.strided and torch_internals.has_storage(t)]
 
 
-@cache
-def _marking_mode() -> type:
-    # A dispatch mode, unlike a function mode, is still in force when the backward pass runs a layer again.
-    class Marking(torch_internals.TorchDispatchMode):
-        "Passes marks from an operator's inputs to its outputs. They are on storages, so views and writes keep them."
-
-        def __init__(self, marked: WeakSet[UntypedStorage]) -> None:
-            super().__init__()
-            self.marked = marked
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # which saves importing it
-
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = operator(*args, **(kwargs or {}))
-            if any(each in self.marked for each in _storages((args, kwargs))):
-                self.marked.update(_storages(result))
-            return result
-
-    return Marking
-
-
 @contextmanager
 def following_hidden(model: nn.Module) -> Iterator[Callable[[Tensor], bool]]:
     "A block that gets a test of whether a tensor is a hidden activation of `model`. Every operator in it is slower."
-    marked: WeakSet[UntypedStorage] = WeakSet()
+    marked: WeakSet[UntypedStorage] = WeakSet()  # storages, so that views and writes keep the mark
+
+    def pass_marks_on(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        if any(each in marked for each in _storages((args, kwargs))):
+            marked.update(_storages(result))
+        return result
+
     with ExitStack() as stack:
         for layer, kind in weighted_layers(model).values():
             if kind != "embedding":
@@ -82,5 +65,5 @@ def following_hidden(model: nn.Module) -> Iterator[Callable[[Tensor], bool]]:
                     layer.register_forward_hook(lambda _, args, output: marked.update(_storages(output)))
                 )
         stack.enter_context(one_by_one(model, "its hidden activations are being followed"))
-        stack.enter_context(_marking_mode()(marked))
+        stack.enter_context(torch_internals.operator_mode(pass_marks_on))
         yield lambda tensor: any(each in marked for each in _storages(tensor))

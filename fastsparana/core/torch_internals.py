@@ -9,6 +9,7 @@ __all__ = []
 import inspect
 import pkgutil
 from collections.abc import Callable, Iterator
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -30,6 +31,7 @@ _OBJECTS = {
         "DropoutNd": "torch.nn.modules.dropout:_DropoutNd",
     },
     "following tensors through a model": {
+        "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "DisableTorchFunction": "torch:_C.DisableTorchFunction",
         "DisableTorchFunctionSubclass": "torch:_C.DisableTorchFunctionSubclass",
     },
@@ -47,11 +49,12 @@ _OBJECTS = {
         "function_mode_count": "torch:_C._len_torch_function_stack",
         "pop_function_mode": "torch:_C._pop_torch_function_stack",
         "fused_adamw_": "torch:_fused_adamw_",
-        **{name: f"torch:_{name}" for name in ("foreach_zero_", "foreach_mul_", "foreach_addcmul_")},
     },
-    "AdaGrad": {f"foreach_{name}": f"torch:_foreach_{name}" for name in ("add_", "addcdiv_", "addcmul_", "sqrt")},
+    "optimizer steps": {
+        f"foreach_{name}": f"torch:_foreach_{name}"
+        for name in ("add_", "addcdiv_", "addcmul_", "mul_", "sqrt", "zero_")
+    },
     "stochastic backpropagation": {
-        "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
         "current_graph_task_id": "torch:_C._current_graph_task_id",
         "top_saved_tensors_hooks": "torch:_C._autograd._top_saved_tensors_default_hooks",
         "checkpoint_hooks": "torch.utils.checkpoint:_checkpoint_hook",
@@ -146,3 +149,25 @@ def checkpoints_under_way(saving_hook: Any) -> Iterator[tuple[Any, str]]:
         if frame.f_code is CheckpointFunction.forward.__code__ and hasattr(frame.f_locals["ctx"], RERUN_FUNCTION):
             yield frame.f_locals["ctx"], RERUN_FUNCTION
         frame = frame.f_back
+
+# %% ../../nbs/api/core/torch_internals.ipynb #1eb772df
+@cache
+def _operator_mode() -> type:
+    class OperatorMode(__getattr__("TorchDispatchMode")):  # type: ignore[misc]
+        def __init__(self, handle: Callable[..., Any]) -> None:
+            super().__init__()
+            self.handle = handle
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # or torch imports its compiler, and goes through it at every operator
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self.handle(operator, args, kwargs or {})
+
+    return OperatorMode
+
+
+def operator_mode(handle: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    "A block in which `handle(operator, args, kwargs)` runs in place of each operator, in the backward pass too."
+    return _operator_mode()(handle)

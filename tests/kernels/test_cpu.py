@@ -1,4 +1,4 @@
-"""The Numba and plain backends against the float64 oracle."""
+"""The Numba backend, and those of plain torch, against the float64 oracle."""
 
 import itertools
 
@@ -48,8 +48,9 @@ def test_python_threads_where_there_is_no_openmp(case, monkeypatch):
 
 @CASES
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_plain_backend(case, dtype, monkeypatch):
-    monkeypatch.setattr(backends, "backend_name", lambda *_: "plain")
+@pytest.mark.parametrize("backend", ["plain", "expanded"])
+def test_the_backends_that_need_no_compiler(case, dtype, backend, monkeypatch):
+    monkeypatch.setattr(backends, "backend_name", lambda *_: backend)
     monkeypatch.setattr(plain, "_SLICE", 50_000)
     for seed in range(25):
         layer, x = case(seed)

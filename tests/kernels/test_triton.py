@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from fastsparana.kernels import triton_support
+
 triton = pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]
 
@@ -28,6 +30,22 @@ def test_kernels_match_the_oracle_under_the_interpreter():
     done = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert " passed" in done.stdout
+
+
+def test_a_card_on_which_triton_cannot_build_is_served_without_it(monkeypatch):
+    def no_compiler(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    works, card = triton_support.triton_works.__wrapped__, torch.device("cuda")
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(triton_support, "launch", lambda *_: None)
+    assert works(card) and not works(torch.device("mps"))
+    monkeypatch.setattr(triton_support, "launch", no_compiler)
+    with pytest.warns(UserWarning, match="C compiler"):
+        assert not works(card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 5))
+    assert not works(card)
 
 
 @pytest.fixture(params=[80, 90])

@@ -30,7 +30,7 @@ _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loadin
 _FEW_SAMPLES = 2
 
 
-class Plan(NamedTuple):
+class _LinearPlan(NamedTuple):
     width: int  # samples in a tile
     block: int  # source lines that are used together
     panel: int  # lines of sums that are computed together
@@ -56,7 +56,7 @@ def _block_size(n_sources: int, source_size: int, weights_per_line: float) -> in
 
 
 @functools.lru_cache(maxsize=1024)
-def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -> Plan:
+def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -> _LinearPlan:
     width = _tile_width(samples, n_sources)
     # The forward loop of a narrow tile takes 8 weights a step, so it needs longer runs.
     step = 8 if forward and width <= products.NARROW else 1
@@ -65,7 +65,7 @@ def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -
     if width == 128 and in_use * width > _WIDEST_IN_CACHE:
         width, block = 64, _block_size(n_sources, 64, nnz / n_lines)
     panels = _ceil_div(n_lines * width, _PANEL)
-    return Plan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
+    return _LinearPlan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
 
 
 def _affordable(parts: int, tile: int) -> int:
