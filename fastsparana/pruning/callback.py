@@ -27,10 +27,19 @@ from fastsparana.pruning.prune import prune_layers, rewind, snapshot, warn_of_to
 from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
 from fastsparana.pruning.rewiring import RewireCallback
 from fastsparana.pruning.scores import Score, score_entries, score_needs
-from fastsparana.sparse.budgets import Sparsity, check_count, check_fraction, check_sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers
+from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.masks import mask_for
 from fastsparana.sparse.optimizers import editing
+from fastsparana.sparse.selection import (
+    Layers,
+    Sparsity,
+    check_count,
+    check_fraction,
+    check_sparsity,
+    layer_sparsities,
+    ranked_layers,
+    reusable,
+)
 from fastsparana.sparse.surgery import keep_only
 
 _ROUNDING = 1e-9  # fastai adds up its progress batch by batch
@@ -79,7 +88,7 @@ class PruneCallback(ScopedCallback):
     "Prune the trainable layers to `sparsity` over the course of a fit."
 
     order = orders.PRUNE
-    _stateattrs = ("score_dl",)  # an exported Learner holds no data
+    _stateattrs = ("score_dl", "_fit")  # left out of exports
     score_dl: Iterable[Any] | None = None
     _fit: _PruningRun | None = None
 
@@ -92,8 +101,7 @@ class PruneCallback(ScopedCallback):
         end: float = 0.75,  # Fraction of the fit by which `sparsity` is reached
         rounds: int | None = None,  # Number of prunings, evenly spaced; by default 100, or 3 with `rewind`
         rewind: float | None = None,  # After each round, return to the weights of this fraction of the fit
-        scope: str
-        | None = None,  # Rank weights in a "global", "layer" or "neuron" pool; by default the widest possible
+        scope: str | None = None,  # Rank in a "global", "layer" or "neuron" pool; by default the widest possible
         distribution: str = "uniform",  # "erk" gives each layer its own budget, and leaves small layers denser
         sign: str | None = None,  # Remove only "positive" or only "negative" weights
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
@@ -111,7 +119,7 @@ class PruneCallback(ScopedCallback):
         self.ranking = Ranking(scope, distribution, sign)
         self.together = self.ranking.is_global(sparsity)
         self.sparsity, self.score, self.schedule, self.start, self.end = sparsity, score, schedule, start, end
-        self.rewind, self.chosen_layers, self.score_dl = rewind, layers, dl
+        self.rewind, self.chosen_layers, self.score_dl = rewind, reusable(layers), dl
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -180,7 +188,7 @@ class PruneCallback(ScopedCallback):
         return f"prune_{[each for each in self.learn.cbs if isinstance(each, PruneCallback)].index(self)}"
 
     def _targets(self) -> dict[LayerWeights, float]:
-        layers = budgeted_layers(self.learn.model, self.chosen_layers, self.sparsity, "PruneCallback")
+        layers = ranked_layers(self.learn, self.chosen_layers, "PruneCallback", "prune", self.sparsity)
         targets = layer_sparsities(layers, self.sparsity, self.ranking.distribution)
         trainable = {layer: target for layer, target in targets.items() if layer.parameter.requires_grad}
         if not trainable:

@@ -7,15 +7,19 @@ __all__ = []
 
 # %% ../../nbs/api/pruning/growth.ipynb #2f4e67c7
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsparana.core.edits import Edit
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
+from fastsparana.pruning.inputs import watching
 from fastsparana.pruning.ranking import highest
 from fastsparana.sparse.layer_weights import LayerWeights
+from fastsparana.sparse.operators import run_gradients
 from fastsparana.sparse.pattern import random_positions
 from fastsparana.sparse.surgery import set_pattern
 
@@ -58,33 +62,48 @@ def grow_at_random(model: nn.Module, layer: LayerWeights, member: int, taken: Te
     return copy_from_first_replica_(model, random_positions(layer.matrix_shape, count, exclude=taken))
 
 # %% ../../nbs/api/pruning/growth.ipynb #98f24ba4
+def _place(tensor: Tensor) -> tuple[Any, Any]:
+    return tensor.untyped_storage(), tensor.storage_offset()
+
+
+def _rows(x: Tensor, grad: Tensor, window: Sequence[int]) -> tuple[Tensor, Tensor]:
+    "The input and the output gradient of a sparse product as matrices, with a row for each item or pixel."
+    if not window:
+        return x, grad
+    size, stride, padding, dilation = (tuple(window[i : i + 2]) for i in range(0, 8, 2))
+    return F.unfold(x, size, dilation, padding, stride).mT.flatten(0, 1), grad.movedim(1, -1).flatten(0, 2)
+
+
 class GradientFactors:
     "The inputs and output gradients of sparse layers, over all the backward passes of one optimizer step."
 
     def __init__(self, model: nn.Module) -> None:
         self.model = model
-        self.pairs: dict[tuple[LayerWeights, int], list[tuple[Tensor, Tensor]]] = defaultdict(list)
+        self.products: dict[tuple[LayerWeights, int], list[tuple[Any, ...]]] = defaultdict(list)
 
-    def observe(self, layer: LayerWeights, member: int, x: Tensor, y: Tensor) -> Tensor:
-        if not y.requires_grad:
-            return y
-        pairs, x = self.pairs[layer, member], x.detach().as_subclass(Tensor)
+    def recording(self, layers: Sequence[LayerWeights]) -> Any:
+        "A block whose backward passes are recorded. An ensemble's forward pass must have run `one_by_one`."
+        patterns = {layer: layer.module.crow_indices.view(layer.n_members, -1) for layer in layers}
+        owners = {_place(row): (layer, member) for layer in layers for member, row in enumerate(patterns[layer])}
 
-        def record(grad: Tensor | None) -> None:
-            if grad is not None:
-                pairs.append((x, grad.detach().as_subclass(Tensor)))
+        def run(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+            if operator is not torch.ops.fastsparana.sparse_product_backward.default:
+                return operator(*args, **kwargs)
+            grad, x, _, crow, _, window, _ = args
+            if owner := owners.get(_place(crow)):
+                self.products[owner].append((x.detach().as_subclass(Tensor), grad.detach().as_subclass(Tensor), window))
+            return run_gradients(*args)  # The operator would import torch's compiler.
 
-        y.register_hook(record)
-        # An in-place activation would discard the hook of an output that is a view.
-        return y.clone()
+        return watching(run)
 
     def _blocks(self, layer: LayerWeights, member: int) -> Iterator[tuple[int, Tensor]]:
         "The first position of each block of the dense gradient, and the block, averaged over the ranks."
-        (n_rows, n_columns), module = layer.matrix_shape, layer.module
+        n_rows, n_columns = layer.matrix_shape
         empty = layer.parameter.new_empty(0, dtype=torch.promote_types(layer.parameter.dtype, torch.float32))
-        pairs = self.pairs.pop((layer, member), [])
-        inputs = torch.cat([empty.view(0, n_columns), *(module.input_rows(x).to(empty) for x, _ in pairs)])
-        grads = torch.cat([empty.view(0, n_rows), *(module.output_rows(grad).to(empty) for _, grad in pairs)])
+        pairs = [_rows(*each) for each in self.products.pop((layer, member), [])]
+        inputs = torch.cat([empty.view(0, n_columns), *(x.to(empty) for x, _ in pairs)])
+        grads = torch.cat([empty.view(0, n_rows), *(grad.to(empty) for _, grad in pairs)])
+        del pairs
         largest = torch.stack([each.abs().max() if each.numel() else each.sum() for each in (inputs, grads)])
         if not mean_over_replicas_(self.model, largest).isfinite().all():
             return  # float16 overflowed, for this member or on some rank

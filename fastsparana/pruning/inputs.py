@@ -7,8 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/pruning/inputs.ipynb #32d71e79
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,13 +17,37 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from fastsparana.core import torch_internals
-from fastsparana.pruning.watching import watching
+from fastsparana.core.members import one_by_one
 from fastsparana.sparse.layer_weights import LayerWeights
+from fastsparana.sparse.operators import run_gradients
 
 # For each matrix product, the position of its left factor.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1, "addmv": 1}
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _RESCALINGS = {"_to_copy", "clone", "mul", "div", "native_dropout", "_weight_norm_interface"}
+
+# %% ../../nbs/api/pruning/inputs.ipynb #a0a86609
+@cache
+def _watcher() -> type:
+    class Watcher(torch_internals.TorchDispatchMode):
+        see: Any
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # which saves importing it
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            with torch_internals.DisableTorchFunction():
+                return self.see(operator, args, kwargs or {})
+
+    return Watcher
+
+
+def watching(run: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    "A block in which `run(operator, args, kwargs)` stands in for each of torch's operators, in backward passes too."
+    watcher = _watcher()()
+    watcher.see = run
+    return watcher
 
 # %% ../../nbs/api/pruning/inputs.ipynb #4d6b3c00
 class Sums(NamedTuple):
@@ -65,17 +90,20 @@ def _summed_over(x: Tensor, axis: int) -> Tensor:
     return _sums(x.sum(axis, keepdim=True), x.abs().sum(axis, keepdim=True), x.shape[axis])
 
 
-def _convolution_sums(output: Tensor, images: Tensor, weight: Tensor, _: Any, *options: Any) -> Tensor:
+def _weight_gradient(name: str, ones: Tensor, x: Tensor, weight: Tensor, rest: Any) -> Tensor:
+    wanted = [False, True, False]
+    if name == "convolution":
+        return torch.ops.aten.convolution_backward(ones, x, weight, None, *rest[1:], wanted)[1]
+    crow, col, _, window = rest
+    return run_gradients(ones, x, weight, crow, col, window, wanted)[1]
+
+
+def _window_sums(name: str, output: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     # The gradient of the summed output is the sum of each weight's inputs. It is linear, so the batch is summed first.
-    images, transposed = _wide(images), options[3]
-    ones, weight = images.new_ones(1, *output.shape[1:]), weight.to(images.dtype)
-    signed, absolute = (
-        torch.ops.aten.convolution_backward(ones, x.sum(0, keepdim=True), weight, None, *options, [False, True, False])[
-            1
-        ]
-        for x in (images, images.abs())
-    )
-    return _sums(signed, absolute, len(images) * math.prod((images if transposed else output).shape[2:]))
+    x, is_transposed = _wide(x), name == "convolution" and rest[4]
+    ones, weight = x.new_ones(1, *output.shape[1:]), weight.to(x.dtype)
+    signed, absolute = (_weight_gradient(name, ones, each.sum(0, keepdim=True), weight, rest) for each in (x, x.abs()))
+    return _sums(signed, absolute, len(x) * math.prod((x if is_transposed else output).shape[2:]))
 
 
 def _lookup_sums(table: Tensor, indices: Tensor, scales: Tensor | None) -> Tensor:
@@ -93,7 +121,7 @@ class InputSums:
         self._model, self._layers = model, layers
         # For each storage of weights: a parameter's, and the views that were copied on the way from that one.
         self._origins: WeakKeyDictionary[UntypedStorage, tuple[int, tuple[tuple[_View, _View], ...]]]
-        storages = [layer.parameter.untyped_storage() for layer in layers if not layer.is_sparse]
+        storages = [layer.parameter.untyped_storage() for layer in layers]
         self._origins = WeakKeyDictionary({storage: (id(storage), ()) for storage in storages})
         self._totals: dict[Any, Tensor] = {}
 
@@ -101,21 +129,20 @@ class InputSums:
         is_plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
         return self._origins.get(value.untyped_storage()) if is_plain else None
 
-    def _add(self, key: Any, sums: Tensor) -> None:
-        self._totals[key] = sums + self._totals.get(key, 0)
-
-    def _see(self, name: str, args: Any, result: Any) -> None:
+    def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         def add(weight: Tensor, sums: Tensor) -> None:
-            self._add((*self._origin(weight), _view(weight), sums.shape), sums)
+            key = (*self._origin(weight), _view(weight), sums.shape)
+            self._totals[key] = sums + self._totals.get(key, 0)
 
+        name, result = operator.overloadpacket.__name__, operator(*args, **kwargs)
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             if self._origin(left):
                 add(left, _summed_over(right if right.ndim > 1 else right[:, None], -1).mT)
             if self._origin(right) and right.ndim > 1:
                 add(right, _summed_over(left, -2).mT)
-        elif name == "convolution" and self._origin(args[1]):
-            add(args[1], _convolution_sums(result, *args))
+        elif name in ("convolution", "sparse_product") and self._origin(args[1]):
+            add(args[1], _window_sums(name, result, *args))
         elif name in _LOOKUPS and self._origin(args[0]):
             add(args[0], _lookup_sums(args[0], args[1], args[6] if name != "embedding" and len(args) > 6 else None))
         elif name in _RESCALINGS:
@@ -123,49 +150,29 @@ class InputSums:
             for each in args[:2]:
                 if (origin := self._origin(each)) and each.shape == copy.shape:
                     self._origins[copy.untyped_storage()] = origin[0], (*origin[1], (_view(each), _view(copy)))
-
-    def _see_sparse(self, layer: LayerWeights, member: int, x: Tensor, y: Tensor) -> Tensor:
-        x = _wide(x.as_subclass(Tensor))
-        batch = x if x.ndim == len(layer.dense_shape) > 2 else x[None]
-        signed, absolute = (layer.module.input_rows(each.sum(0, keepdim=True)) for each in (batch, batch.abs()))
-        self._add((layer, member), _sums(signed.sum(0), absolute.sum(0), len(batch) * len(signed)))
-        return y
+        return result
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         "Add what the model does inside the block. Fused kernels, which would hide the products, are switched off."
-        see = self._see
-
-        class Products(torch_internals.TorchDispatchMode):  # type: ignore[name-defined]
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                result = func(*args, **(kwargs or {}))
-                with torch_internals.DisableTorchFunction():
-                    see(func.overloadpacket.__name__, args, result)
-                return result
-
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             if any(layer.kind == "recurrent" for layer in self._layers):
+                backend: Any
                 for backend in (torch.backends.cudnn, torch.backends.mkldnn):
                     stack.callback(setattr, backend, "enabled", backend.enabled)
                     backend.enabled = False
             for layer in self._layers:  # Our own fused paths stand aside for a layer with a hook.
                 stack.enter_context(layer.module.register_forward_pre_hook(lambda *_: None))
-            sparse = [layer for layer in self._layers if layer.is_sparse]
-            stack.enter_context(watching(self._model, sparse, self._see_sparse))
-            stack.enter_context(Products())
+            stack.enter_context(one_by_one(self._model, "the inputs of its layers are being recorded"))
+            stack.enter_context(watching(self._run))
             yield
 
     def of(self, layer: LayerWeights) -> Sums:
         "The sums so far, each shaped as the layer's parameter."
         parameter = layer.parameter.detach()
-        if layer.is_sparse:
-            unused = _wide(parameter.new_zeros(len(Sums._fields), layer.matrix_shape[1]))
-            columns = torch.stack([self._totals.get((layer, i), unused) for i in range(layer.n_members)], 1)
-            index = (layer.positions() % layer.matrix_shape[1]).expand(len(columns), -1, -1)
-            return Sums(*map(layer.shaped, columns.gather(2, index)))
         own = _view(parameter)
         totals = [_wide(parameter.new_zeros(own.extent)) for _ in Sums._fields]
         for key, sums in self._totals.items():

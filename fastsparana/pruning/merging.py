@@ -17,10 +17,11 @@ from fastsparana.averaging.batchnorm import refit_spectral_norms
 from fastsparana.core.edits import Edit
 from fastsparana.core.members import unwrapped
 from fastsparana.pruning.scores import Score, score_entries
-from fastsparana.sparse.budgets import check_choice
-from fastsparana.sparse.layer_weights import LayerWeights, all_layers, find_layers, model_of, mover
+from fastsparana.sparse.layer_weights import LayerWeights, all_layers, model_of, mover
 from fastsparana.sparse.masks import set_mask
-from fastsparana.sparse.storage import PATTERN_KEYS
+from fastsparana.sparse.patches import check_layout
+from fastsparana.sparse.pattern import PATTERN_KEYS
+from fastsparana.sparse.selection import Selection, check_choice
 from fastsparana.sparse.surgery import set_pattern
 
 # %% ../../nbs/api/pruning/merging.ipynb #238ffde0
@@ -28,17 +29,6 @@ def _architecture(model: nn.Module) -> dict[str, Any]:
     shapes = {key: tuple(each.shape) for key, each in model.state_dict().items() if isinstance(each, Tensor)}
     shapes = {key: shape for key, shape in shapes.items() if key.rpartition(".")[2] not in ("values", *PATTERN_KEYS)}
     return shapes | {f"sparse layer {each.name}": each.dense_shape for each in all_layers(model) if each.is_sparse}
-
-
-def _check_architectures(models: Sequence[nn.Module]) -> None:
-    first, *others = map(_architecture, models)
-    for i, other in enumerate(others, start=1):
-        for key in [*first, *other]:
-            if first.get(key) != other.get(key):
-                raise ValueError(
-                    f"Models 0 and {i} differ in architecture: '{key}' is "
-                    f"{first.get(key, 'missing')} in one and {other.get(key, 'missing')} in the other."
-                )
 
 
 def _combined(values: Sequence[Tensor], scores: Sequence[Tensor], how: str) -> Tensor:
@@ -51,8 +41,7 @@ def _combined(values: Sequence[Tensor], scores: Sequence[Tensor], how: str) -> T
 
 
 def _merge_layer(merged: LayerWeights, sources: Sequence[LayerWeights], scores: list[Tensor], how: str) -> None:
-    device, n_rows = merged.parameter.device, merged.matrix_shape[0]
-    values = [each.entries() for each in sources]
+    device, values = merged.parameter.device, [each.entries() for each in sources]
     kept = [each.kept().to(device) for each in sources]
     if merged.is_sparse:
         patterns = zip(*(each.positions_of(each.kept()) for each in sources), strict=True)
@@ -69,15 +58,14 @@ def _merge_layer(merged: LayerWeights, sources: Sequence[LayerWeights], scores: 
     ranked = [each.masked_fill(~has, -torch.inf) for each, has in zip(scores, kept, strict=True)]
     merged.parameter.copy_(merged.shaped(_combined(values, ranked if how == "max" else scores, how)))
     if merged.name == merged.path and getattr(merged.module, "bias", None) is not None:
-        rows = merged.positions() // max(merged.matrix_shape[1], 1)
-        totals = [each.new_zeros(len(each), n_rows).scatter_add_(1, rows, each) for each in scores]
+        totals = [merged.totals(each, 0) for each in scores]
         biases = [each.module.bias.reshape(each.n_members, -1) for each in sources]
         merged.module.bias.copy_(_combined(biases, totals, how).view_as(merged.module.bias))
 
 
 def _ranked_layers(model: nn.Module, first: nn.Module) -> list[LayerWeights]:
     "The weights of `model` that `prune` would rank in the `first` model, and the embeddings that it has pruned there."
-    names = {each.name for each in find_layers(first, None, "merge")}
+    names = {each.name for each in Selection(first, None, "merge").layers}
     names |= {each.name for each in all_layers(first) if each.mask is not None}
     return [each for each in all_layers(model) if each.name in names]
 
@@ -104,11 +92,11 @@ def merge_models(
     if not isinstance(dls, list | tuple | None):
         raise TypeError(f"dls is a list with one loader for each model, not a {type(dls).__name__}.")
     modules = [unwrapped(model_of(each)) for each in models]
-    _check_architectures(modules)
+    for i, other in enumerate(modules[1:], start=1):
+        check_layout(_architecture(other), _architecture(modules[0]), f"Models {i} and 0 differ in architecture")
     layers = [_ranked_layers(module, modules[0]) for module in modules]
-    options = zip(
-        models, layers, _one_each("score", score, len(models)), _one_each("dls", dls, len(models)), strict=True
-    )
+    own_scores, own_dls = _one_each("score", score, len(models)), _one_each("dls", dls, len(models))
+    options = zip(models, layers, own_scores, own_dls, strict=True)
     scores = [list(score_entries(*each, loss_func).values()) for each in options]
     if how == "mean" and any((each < 0).any() for model_scores in scores for each in model_scores):
         raise ValueError("A weighted mean needs scores that are not negative. Change the score, or use how='max'.")
@@ -120,9 +108,8 @@ def merge_models(
         weights = {layer.parameter for layer in merged_layers}
         for key, tensor in merged.state_dict(keep_vars=True).items():
             if isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor not in weights:
-                tensor.copy_(
-                    _combined([state[key] for state in states], [torch.ones_like(tensor)] * len(states), "mean")
-                )
+                equal = [torch.ones_like(tensor)] * len(states)
+                tensor.copy_(_combined([state[key] for state in states], equal, "mean"))
         for i, layer in enumerate(merged_layers):
             _merge_layer(layer, [each[i] for each in layers], [each[i] for each in scores], how)
     refit_spectral_norms(merged)

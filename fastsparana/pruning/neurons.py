@@ -8,8 +8,7 @@ __all__ = ['remove_dead_neurons']
 # %% ../../nbs/api/pruning/neurons.ipynb #ddde7a8f
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,14 +16,13 @@ from torch import Tensor, nn
 from fastsparana.core.edits import Edit
 from fastsparana.core.members import ensemble_of, module_tree
 from fastsparana.core.overrides import evaluating
-from fastsparana.sparse.layer_weights import LayerWeights, Transform, all_layers, model_of
+from fastsparana.sparse.layer_weights import LayerWeights, Target, Transform, all_layers, model_of
 from fastsparana.sparse.layers import SparseLinear
 from fastsparana.sparse.masks import set_mask
 from fastsparana.sparse.optimizers import editing
 from fastsparana.sparse.pattern import pattern_from_positions
 from fastsparana.sparse.surgery import transform_parameter
 
-Target = TypeVar("Target")
 _PER_NEURON = {
     *(nn.Identity, nn.Dropout, nn.AlphaDropout, nn.BatchNorm1d, nn.PReLU, nn.ReLU, nn.ReLU6, nn.LeakyReLU, nn.RReLU),
     *(nn.ELU, nn.CELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Softplus, nn.Softsign, nn.Sigmoid, nn.LogSigmoid),
@@ -32,8 +30,7 @@ _PER_NEURON = {
 }
 
 # %% ../../nbs/api/pruning/neurons.ipynb #29c3d08d
-@dataclass
-class HiddenLayer:
+class HiddenLayer(NamedTuple):
     "Two linear layers, and the modules between them, each of which acts on every neuron apart."
 
     before: LayerWeights
@@ -81,11 +78,7 @@ def _fits(module: nn.Module, width: int) -> bool:
 
 def connected(layer: LayerWeights, axis: int) -> Tensor:
     "For each member, which rows (axis 0) or columns (axis 1) of the weight matrix have a weight that is not zero."
-    nonzero, (n_rows, n_columns) = layer.entries() != 0, layer.matrix_shape
-    if not layer.is_sparse:
-        return nonzero.view(layer.n_members, n_rows, n_columns).any(2 - axis)
-    lines = [each % n_columns if axis else each // n_columns for each in layer.positions_of(nonzero)]
-    return torch.stack([each.bincount(minlength=layer.matrix_shape[axis]) > 0 for each in lines])
+    return layer.totals(layer.entries() != 0, axis) > 0
 
 # %% ../../nbs/api/pruning/neurons.ipynb #f88cd4d8
 def _selecting(axis: int, keep: Tensor) -> Transform:
@@ -97,7 +90,7 @@ def _narrow_linear(edit: Edit, layer: LayerWeights, axis: int, keep: Tensor) -> 
     module, (n_rows, n_columns) = layer.module, layer.matrix_shape
     shape = (int(keep.sum()), n_columns) if axis == 0 else (n_rows, int(keep.sum()))
     if layer.is_sparse:
-        coordinates = [module.positions() // n_columns, module.positions() % n_columns]
+        coordinates = [layer.lines(0)[0], layer.lines(1)[0]]
         narrow = _selecting(0, keep[coordinates[axis]])
         coordinates[axis] = (keep.cumsum(0) - 1)[coordinates[axis]]
         positions = narrow(coordinates[0] * shape[1] + coordinates[1])

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.sparse.budgets import is_number
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, model_of
+from fastsparana.sparse.layer_weights import LayerWeights
+from fastsparana.sparse.selection import Layers, is_number, ranked_layers, reusable
 
 # %% ../../nbs/api/pruning/penalty.ipynb #aa9e78d3
 def _absolute_sum(weights: list[Tensor]) -> Tensor:
@@ -29,8 +29,7 @@ def l1_penalty(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Tensor:
     "The sum of the absolute weights that `prune` would rank, to add to a loss."
-    found = budgeted_layers(model_of(model), layers, None, "l1_penalty", "penalise")
-    return _absolute_sum([layer.effective() for layer in found])
+    return _absolute_sum([layer.effective() for layer in ranked_layers(model, layers, "l1_penalty", "penalise")])
 
 # %% ../../nbs/api/pruning/penalty.ipynb #daef1fff
 class L1Callback(ScopedCallback):
@@ -38,6 +37,7 @@ class L1Callback(ScopedCallback):
 
     order = orders.PENALTY
     run_valid = False
+    _stateattrs = ("_weights",)  # left out of exports
     _weights: dict[LayerWeights, Tensor] | None = None
 
     def __init__(
@@ -47,12 +47,12 @@ class L1Callback(ScopedCallback):
     ) -> None:
         if not is_number(strength) or not 0 <= strength < math.inf:
             raise ValueError(f"strength must be a number of at least 0, not {strength!r}.")
-        self.strength, self.chosen_layers = strength, layers
+        self.strength, self.chosen_layers = strength, reusable(layers)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         # Taken now, since DropConnect puts masked copies in their place during a batch.
-        layers = budgeted_layers(self.learn.model, self.chosen_layers, None, "L1Callback", "penalise")
+        layers = ranked_layers(self.learn, self.chosen_layers, "L1Callback", "penalise")
         self._weights = {layer: layer.parameter for layer in layers}
         try:
             yield

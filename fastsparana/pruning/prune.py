@@ -8,7 +8,7 @@ __all__ = ['prune', 'hold_zeros', 'release_zeros']
 # %% ../../nbs/api/pruning/prune.ipynb #d0286806
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,23 +18,12 @@ from fastsparana.core.edits import Edit
 from fastsparana.core.optimizer_state import restart_state
 from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
 from fastsparana.pruning.scores import Score, score_entries
-from fastsparana.sparse.budgets import Sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import (
-    Layers,
-    LayerWeights,
-    all_layers,
-    budgeted_layers,
-    find_layers,
-    model_of,
-    mover,
-)
+from fastsparana.sparse.layer_weights import LayerWeights, Target, all_layers, model_of, mover
 from fastsparana.sparse.masks import remove_mask
 from fastsparana.sparse.optimizers import editing, follow
-from fastsparana.sparse.pattern import flat_positions
-from fastsparana.sparse.storage import PATTERN_KEYS
+from fastsparana.sparse.pattern import PATTERN_KEYS, flat_positions, is_pattern
+from fastsparana.sparse.selection import Layers, Selection, Sparsity, layer_sparsities, ranked_layers
 from fastsparana.sparse.surgery import keep_only, mask_weights
-
-Target = TypeVar("Target")
 
 # %% ../../nbs/api/pruning/prune.ipynb #9a4c9a8e
 def renormalise(edit: Edit, layer: LayerWeights) -> None:
@@ -61,12 +50,6 @@ def warn_of_too_few(sign: str | None) -> None:
     warnings.warn(f"There are too few {sign} weights to reach this sparsity, so the model stays denser.", stacklevel=3)
 
 # %% ../../nbs/api/pruning/prune.ipynb #101373ad
-def _rewindable(model: nn.Module) -> dict[str, Tensor]:
-    "The tensors of the model's state, but for sparse patterns."
-    state = model.state_dict(keep_vars=True).items()
-    return {key: each for key, each in state if torch.is_tensor(each) and key.rpartition(".")[2] not in PATTERN_KEYS}
-
-
 def snapshot(model: nn.Module) -> dict[str, Tensor]:
     "A copy of the model's state, to `rewind` to."
     return {key: each.detach().clone() for key, each in model.state_dict().items() if torch.is_tensor(each)}
@@ -76,7 +59,9 @@ def _earlier_values(model: nn.Module, state: Mapping[str, Tensor]) -> dict[Tenso
     "For each tensor of `model`, its value in `state`. Sparse layers are matched by coordinate."
     sparse: dict[Tensor, LayerWeights] = {layer.parameter: layer for layer in all_layers(model) if layer.is_sparse}
     values = {}
-    for key, tensor in _rewindable(model).items():
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if not torch.is_tensor(tensor) or is_pattern(key):
+            continue
         earlier = state.get(key)
         if tensor in sparse:
             earlier = _earlier_entries(sparse[tensor], state, key.removesuffix("values"))
@@ -125,11 +110,10 @@ def prune(
 ) -> Target:
     "Prune `model` in place, in one shot, and return it."
     module, ranking = model_of(model), Ranking(scope, distribution, sign)
-    targets = layer_sparsities(budgeted_layers(module, layers, sparsity, "prune"), sparsity, distribution)
+    targets = layer_sparsities(ranked_layers(model, layers, "prune", "prune", sparsity), sparsity, distribution)
     together = ranking.is_global(sparsity)
-    if rewind_to is not None and any(
-        a.data_ptr() == b.data_ptr() != 0 for a, b in _earlier_values(module, rewind_to).items()
-    ):
+    earlier = {} if rewind_to is None else _earlier_values(module, rewind_to)
+    if any(now.data_ptr() == then.data_ptr() != 0 for now, then in earlier.items()):
         raise ValueError("rewind_to holds the model's present weights. Keep deepcopy(model.state_dict()) instead.")
     scores = score_entries(model, list(targets), score, dl, loss_func, n_batches)
     kept, reached = survivors(module, scores, targets, ranking, together)
@@ -148,7 +132,7 @@ def hold_zeros(
 ) -> Target:
     "Treat the weights that are exactly zero as pruned, except in a layer that is all zeros, as some start out."
     with editing(model) as edit:
-        for layer in find_layers(model_of(model), layers, "prune", everything=True):
+        for layer in Selection(model, layers, "prune", embeddings=True).layers:
             nonzero = layer.entries() != 0
             kept = nonzero.where(nonzero.any(1, keepdim=True), layer.kept())
             if not kept.all():
@@ -162,7 +146,7 @@ def release_zeros(
 ) -> Target:
     "Remove the masks of dense layers, so that pruned weights may grow again."
     with Edit(model_of(model)):
-        for layer in find_layers(model_of(model), layers, "release", everything=True):
+        for layer in Selection(model, layers, "release", embeddings=True).layers:
             if not layer.is_sparse:
                 remove_mask(layer.holder, layer.key)
     return model

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastsparana.sparse.budgets import check_choice, is_number
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers
 from fastsparana.sparse.pattern import index_dtype
+from fastsparana.sparse.selection import check_choice, is_number
 
 ByLayer = dict[LayerWeights, Tensor]
 
@@ -36,12 +36,18 @@ def highest(scores: Tensor, count: int) -> Tensor:
     return chosen
 
 
-def _highest_in_rows(scores: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
-    "A mask of the `counts[row]` highest scores that share each value of the sorted `rows`."
-    order = scores.argsort(descending=True, stable=True)
-    order = order[rows[order].argsort(stable=True)]
-    rank = torch.arange(len(rows), device=rows.device) - torch.searchsorted(rows, rows)
-    return torch.zeros_like(scores, dtype=torch.bool).index_put_((order,), rank < counts[rows])
+def _highest_in_rows(layer: LayerWeights, scores: Tensor, counts: Tensor) -> Tensor:
+    "For each member, a mask of the `counts` highest scores in each row of the layer's matrix."
+    if layer.is_sparse:
+        rows, order = layer.lines(0), scores.argsort(dim=1, descending=True, stable=True)
+        order = order.gather(1, rows.gather(1, order).argsort(dim=1, stable=True))
+        chosen = torch.arange(rows.shape[1], device=rows.device) - torch.searchsorted(rows, rows) < counts.gather(
+            1, rows
+        )
+    else:
+        order = scores.view(layer.n_members, *layer.matrix_shape).argsort(dim=2, descending=True, stable=True)
+        chosen = torch.arange(order.shape[2], device=order.device) < counts[..., None]
+    return torch.empty_like(chosen).scatter_(-1, order, chosen).view_as(scores)
 
 # %% ../../nbs/api/pruning/ranking.ipynb #4f55c8d0
 @dataclass(frozen=True)
@@ -81,7 +87,7 @@ class Ranking:
             if self.scope == "neuron":
                 fan_in = first.fan_in() if of_kept else torch.full_like(first.fan_in(), first.matrix_shape[1])
                 counts = (shares[first] * fan_in.cpu().double()).round().long().to(table.device)
-                masks = [_highest_in_rows(*each) for each in zip(table, _rows(first), counts, strict=True)]
+                masks = list(_highest_in_rows(first, table, counts))
             else:
                 sizes = [layer.kept().sum(1).tolist() if of_kept else [layer.size] * len(table) for layer in group]
                 totals = [sum(member) for member in zip(*sizes, strict=True)]
@@ -89,10 +95,6 @@ class Ranking:
             parts = torch.stack(masks).split([scores[layer].shape[1] for layer in group], dim=1)
             chosen |= {layer: part.to(scores[layer].device) for layer, part in zip(group, parts, strict=True)}
         return chosen
-
-
-def _rows(layer: LayerWeights) -> Tensor:
-    return layer.positions() // max(layer.matrix_shape[1], 1)
 
 # %% ../../nbs/api/pruning/ranking.ipynb #46058c3d
 _LAYER_FLOOR = 0.5  # of the model's density
@@ -112,7 +114,7 @@ def _best_of_each(scores: Tensor, groups: Tensor, n_groups: int) -> Tensor:
 def _reserved(layer: LayerWeights, scores: Tensor, count: int, each_neuron: bool) -> Tensor:
     reserved = torch.stack([highest(row, count) for row in scores])
     if each_neuron:
-        reserved |= _best_of_each(scores, _rows(layer), layer.matrix_shape[0])
+        reserved |= _best_of_each(scores, layer.lines(0), layer.matrix_shape[0])
     if layer.gain_name is not None:  # A vector of zeros cannot be normalised.
         lengths = layer.lengths(layer.parameter.detach())
         n_vectors = lengths.numel() // layer.n_members

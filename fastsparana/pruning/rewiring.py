@@ -16,25 +16,25 @@ from typing import Any
 
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
+from fastsparana.core.members import one_by_one
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.growth import GradientFactors, Growth, grow_at_random, rewire
+from fastsparana.pruning.growth import GradientFactors, grow_at_random, rewire
 from fastsparana.pruning.subsets import TrainSubsetCallback
-from fastsparana.pruning.watching import watching
-from fastsparana.sparse.budgets import check_count, check_fraction
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers
+from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.optimizers import editing
+from fastsparana.sparse.selection import Layers, Selection, check_count, check_fraction, reusable
 
 _FEWEST_ROUNDS = 4  # of a fit that is too short for the default interval
 
 # %% ../../nbs/api/pruning/rewiring.ipynb #0823683b
 @dataclass
-class _Fit:
+class _RewiringRun:
     layers: list[LayerWeights]
     state: dict[str, Any]  # saved with the optimizer
     factors: GradientFactors
-    between_rounds: bool = False
+    is_open: bool = False  # whether rounds are still to come
+    is_due: bool = False  # whether the next step ends with one
     stepped: bool = False
-    gradients_cleared: bool = False
 
 
 class RewireCallback(ScopedCallback):
@@ -42,7 +42,9 @@ class RewireCallback(ScopedCallback):
 
     order = orders.REWIRE
     usual_interval: int | str
-    _fit: _Fit | None = None
+    grows_by_gradient: bool
+    _stateattrs = ("_fit",)  # left out of exports
+    _fit: _RewiringRun | None = None
 
     def __init__(
         self,
@@ -56,12 +58,13 @@ class RewireCallback(ScopedCallback):
         check_fraction("end", end)
         if every not in ("epoch", None):
             check_count("every, if it is not 'epoch',", every)
-        self.fraction, self.every, self.end, self.anneal, self.chosen_layers = fraction, every, end, anneal, layers
+        self.fraction, self.every, self.end, self.anneal = fraction, every, end, anneal
+        self.chosen_layers = reusable(layers)
 
     @contextmanager
     def during_fit(self) -> Iterator[None]:
         learn = self.learn  # fastai's distrib_ctx wraps the model in before_fit, which is over by now
-        layers = [layer for layer in find_layers(learn.model, self.chosen_layers, "rewire") if layer.is_sparse]
+        layers = [layer for layer in Selection(learn, self.chosen_layers, "rewire").layers if layer.is_sparse]
         if not layers:
             raise ValueError(
                 f"Nothing to rewire: {self} found no sparse layer. Call sparsify(learn) first, "
@@ -75,7 +78,7 @@ class RewireCallback(ScopedCallback):
         if not is_resuming(learn) or not state:
             state.update(steps=0, rounds=0)
         trainable = [layer for layer in layers if layer.parameter.requires_grad]
-        self._fit = _Fit(trainable, state, GradientFactors(learn.model))
+        self._fit = _RewiringRun(trainable, state, GradientFactors(learn.model))
         try:
             yield
         finally:
@@ -91,8 +94,8 @@ class RewireCallback(ScopedCallback):
     def around_step(self) -> Iterator[None]:
         yield
         # Gradient accumulation cancels the whole batch, and never gets here.
-        if self._fit is not None:
-            self._fit.gradients_cleared = True
+        if self._fit is not None and not self._fit.stepped:
+            self._fit.factors.products.clear()
 
     @contextmanager
     def during_step(self) -> Iterator[None]:
@@ -108,27 +111,32 @@ class RewireCallback(ScopedCallback):
             yield
             return
         progress = learn.pct_train
-        due = progress < self.end and self._next_step_is_due(fit)
-        fit.between_rounds = progress < self.end and not due
-        fit.stepped = fit.gradients_cleared = False
-        with self._recording(fit) if due else nullcontext():
+        fit.is_open, fit.stepped = progress < self.end, False
+        fit.is_due = fit.is_open and self._next_step_is_due(fit)
+        with one_by_one(learn.model, "its gradients are being recorded") if self._is_recording() else nullcontext():
             yield
         # A round on the last step would leave the new weights at zero.
-        if due and fit.stepped and learn.train_iter < learn.n_iter * learn.n_epoch:
+        if fit.is_due and fit.stepped and learn.train_iter < learn.n_iter * learn.n_epoch:
             self._rewire(fit, progress)
-        if fit.gradients_cleared:
-            fit.factors.pairs.clear()
+        if fit.stepped:
+            fit.factors.products.clear()
+
+    def during_backward(self) -> AbstractContextManager[None]:
+        return self._fit.factors.recording(self._fit.layers) if self._fit and self._is_recording() else nullcontext()
 
     def is_between_rounds(self) -> bool:
         "Whether rounds are still to come, and this batch ends with none."
-        return self._fit is not None and self._fit.between_rounds
+        return self._fit is not None and self._fit.is_open and not self._fit.is_due
+
+    def _is_recording(self) -> bool:
+        return self.grows_by_gradient and self._fit is not None and self._fit.is_due
 
     def _goes_by_epoch(self) -> bool:
         if self.every is None:
             return self.usual_interval == "epoch" and self.learn.n_epoch * self.end > 1
         return self.every == "epoch"
 
-    def _next_step_is_due(self, fit: _Fit) -> bool:
+    def _next_step_is_due(self, fit: _RewiringRun) -> bool:
         if self._goes_by_epoch():
             return self.learn.epoch > fit.state["rounds"]
         steps, rounds = fit.state["steps"] + 1, fit.state["rounds"]
@@ -137,7 +145,7 @@ class RewireCallback(ScopedCallback):
         is_late = self.learn.pct_train * (_FEWEST_ROUNDS + 1) >= self.end * (rounds + 1)
         return is_late or (self.usual_interval != "epoch" and steps // self.usual_interval > rounds)
 
-    def _rewire(self, fit: _Fit, progress: float) -> None:
+    def _rewire(self, fit: _RewiringRun, progress: float) -> None:
         position = progress / self.end
         if callable(self.fraction):
             fraction = float(self.fraction(position))
@@ -145,59 +153,43 @@ class RewireCallback(ScopedCallback):
         else:
             fraction = self.fraction * ((1 + math.cos(math.pi * position)) / 2 if self.anneal else 1)
         subsets = [each for each in self.learn.cbs if isinstance(each, TrainSubsetCallback)]
+        if self.grows_by_gradient and fit.layers and not fit.factors.products:
+            warnings.warn(f"{self} grows nothing: it saw no sparse layer in the backward pass.", stacklevel=2)
+        grow = fit.factors.grow if self.grows_by_gradient else partial(grow_at_random, self.learn.model)
         with editing(self.learn, fit.state) as edit:
             for layer in fit.layers:
                 movable = subsets[0].trainable_entries(layer) if subsets else None
-                rewire(edit, layer, fraction, self._growth(fit), movable)
+                rewire(edit, layer, fraction, grow, movable)
             fit.state["rounds"] = self.learn.epoch if self._goes_by_epoch() else fit.state["rounds"] + 1
-
-    def _recording(self, fit: _Fit) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def _growth(self, fit: _Fit) -> Growth:
-        raise NotImplementedError
 
 # %% ../../nbs/api/pruning/rewiring.ipynb #7113c8a7
 class RigLCallback(RewireCallback):
     "Grow the weights whose gradient would be largest if the layer were dense (Evci et al., 2020)."
 
-    usual_interval = 100
+    usual_interval, grows_by_gradient = 100, True
 
     def __init__(
         self,
         fraction: float | Callable[[float], float] = 0.3,  # Share of each layer's weights to replace, or a schedule
-        every: int
-        | str
-        | None = None,  # Optimizer steps between rounds, or "epoch"; by default 100, or fewer in a short fit
+        every: int | str | None = None,  # Steps between rounds, or "epoch"; by default 100, or fewer in a short fit
         end: float = 0.75,  # Fraction of the fit after which the pattern is fixed
         anneal: bool = True,  # Lower a constant `fraction` to 0 at `end`, along a cosine
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     ) -> None:
         super().__init__(fraction, every, end, anneal, layers)
 
-    def _recording(self, fit: _Fit) -> AbstractContextManager[None]:
-        return watching(self.learn.model, fit.layers, fit.factors.observe)
-
-    def _growth(self, fit: _Fit) -> Growth:
-        return fit.factors.grow
-
 # %% ../../nbs/api/pruning/rewiring.ipynb #610b288c
 class SETCallback(RewireCallback):
     "Grow weights at random: sparse evolutionary training (Mocanu et al., 2018)."
 
-    usual_interval = "epoch"
+    usual_interval, grows_by_gradient = "epoch", False
 
     def __init__(
         self,
         fraction: float | Callable[[float], float] = 0.3,  # Share of each layer's weights to replace, or a schedule
-        every: int
-        | str
-        | None = None,  # Optimizer steps between rounds, or "epoch"; by default an epoch, or less in a short fit
+        every: int | str | None = None,  # Steps between rounds, or "epoch", which is the default but in a short fit
         end: float = 0.75,  # Fraction of the fit after which the pattern is fixed
         anneal: bool = False,  # Lower a constant `fraction` to 0 at `end`, along a cosine
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     ) -> None:
         super().__init__(fraction, every, end, anneal, layers)
-
-    def _growth(self, fit: _Fit) -> Growth:
-        return partial(grow_at_random, self.learn.model)

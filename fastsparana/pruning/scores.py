@@ -7,20 +7,23 @@ __all__ = ['weight_scores']
 
 # %% ../../nbs/api/pruning/scores.ipynb #7501d255
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from fastai.callback.fp16 import MixedPrecision
 from fastcore.basics import noop
-from torch import Tensor
+from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
+from fastsparana.core.learner.passes import Step, side_pass
+from fastsparana.core.overrides import override_attribute
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
-from fastsparana.pruning.data import count_items, move_to_data, reading
 from fastsparana.pruning.inputs import InputSums
 from fastsparana.pruning.ranking import ByLayer
-from fastsparana.sparse.budgets import check_choice
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of, passed_over, warn_of
+from fastsparana.sparse.layer_weights import LayerWeights, model_of
+from fastsparana.sparse.selection import Layers, check_choice, ranked_layers
 
 Score = str | Callable[..., Tensor] | Mapping[str, Tensor]
 
@@ -51,17 +54,42 @@ def score_needs(score: Score) -> set[str]:
     return {extra.name for extra in extras} & set(_STATISTICS)
 
 # %% ../../nbs/api/pruning/scores.ipynb #d5c63107
-def _input_means(
-    target: Any, layers: Sequence[LayerWeights], dl: Iterable[Any] | None, n_batches: int | None
-) -> dict[str, ByLayer]:
-    model = model_of(target)
-    sums, means = InputSums(model, layers), {name: ByLayer() for name in _INPUT_MEANS}
-    with (
-        reading(target, dl, n_batches, "A contribution score", training=True, loss_func=noop) as steps,
-        sums.recording(),
-    ):
-        for _ in steps:
-            pass
+def count_items(inputs: Any) -> int:
+    "The length of the first axis of a batch's first input."
+    return next((each.shape[0] for each in torch_internals.tree_leaves(inputs) if len(getattr(each, "shape", ()))), 1)
+
+
+@contextmanager
+def reading(target: Any, dl: Any, n_batches: int | None, purpose: str, **options: Any) -> Iterator[Iterator[Step]]:
+    "The steps of a side pass with these `options`, in full precision. `purpose` begins the error if there is none."
+
+    def at_least_one(steps: Iterator[Step]) -> Iterator[Step]:
+        step = None
+        for step in steps:
+            yield step
+        if step is None:
+            raise ValueError(f"{purpose} needs data, and the loader has no batches.")
+
+    with ExitStack() as stack:
+        for callback in () if isinstance(target, nn.Module) else target.cbs:
+            if isinstance(callback, MixedPrecision):  # With no loss scaler, a float16 gradient would round to zero.
+                stack.enter_context(override_attribute(callback, "in_side_passes", False))
+        yield at_least_one(stack.enter_context(side_pass(target, dl, n_batches, **options)))
+
+
+def sum_inputs(
+    target: Any, layers: Sequence[LayerWeights], dl: Any, n_batches: int | None, purpose: str, training: bool
+) -> tuple[InputSums, int]:
+    "What each weight meets in the data, and the number of items there."
+    with reading(target, dl, n_batches, purpose, training=training, loss_func=noop) as steps:
+        sums = InputSums(model_of(target), layers)
+        with sums.recording():
+            return sums, sum(count_items(step.xb) for step in steps)
+
+
+def _input_means(target: Any, layers: Sequence[LayerWeights], dl: Any, n_batches: int | None) -> dict[str, ByLayer]:
+    sums, _ = sum_inputs(target, layers, dl, n_batches, "A contribution score", training=True)
+    model, means = model_of(target), {name: ByLayer() for name in _INPUT_MEANS}
     for layer in layers:
         *totals, counts = mean_over_replicas_(model, torch.stack(sums.of(layer)[:3]))
         if counts.numel() and not layer.entries(counts).any(1).all():
@@ -72,12 +100,12 @@ def _input_means(
 
 # %% ../../nbs/api/pruning/scores.ipynb #54f00081
 def _mean_gradients(
-    target: Any, layers: Sequence[LayerWeights], dl: Iterable[Any] | None, n_batches: int | None, loss_func: Any
+    target: Any, layers: Sequence[LayerWeights], dl: Any, n_batches: int | None, loss_func: Any
 ) -> ByLayer:
     weights, count = [layer.parameter for layer in layers], 0
-    totals = [each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)) for each in weights]
     options = {"training": True, "gradients": True, "loss_func": loss_func}
     with reading(target, dl, n_batches, "A gradient score", **options) as steps, ExitStack() as stack:
+        totals = [each.new_zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32)) for each in weights]
         for weight in weights:
             stack.callback(weight.requires_grad_, weight.requires_grad)
             weight.requires_grad_(True)
@@ -100,9 +128,8 @@ def _checked(layer: LayerWeights, scores: Any, shape: torch.Size) -> Tensor:
     if not isinstance(scores, Tensor) or scores.shape != shape:
         found = tuple(scores.shape) if isinstance(scores, Tensor) else scores
         raise ValueError(f"Layer '{layer.name}' needs a tensor of scores of shape {tuple(shape)}, not {found}.")
-    return (
-        scores.detach().as_subclass(Tensor).to(layer.parameter.device, torch.promote_types(scores.dtype, torch.float32))
-    )
+    wide = torch.promote_types(scores.dtype, torch.float32)
+    return scores.detach().as_subclass(Tensor).to(layer.parameter.device, wide)
 
 
 def _finite(layer: LayerWeights, entries: Tensor) -> Tensor:
@@ -143,8 +170,6 @@ def score_entries(
     "The score of each entry of each layer, the same on all ranks. `grads` saves a pass over the data."
     model, needs = model_of(target), score_needs(score)
     statistics: dict[str, ByLayer] = {}
-    if needs - {"name"}:
-        move_to_data(target)
     if "grad" in needs:
         statistics["grad"] = grads or _mean_gradients(target, layers, dl, n_batches, loss_func)
     if needs.intersection(_INPUT_MEANS):
@@ -161,7 +186,7 @@ def weight_scores(
     n_batches: int | None = None,  # Read only this many batches
 ) -> dict[str, Tensor]:
     "By name, the scores of each weight that `prune` would rank, shaped as it is, or as a sparse layer's `values`."
-    found = find_layers(model_of(model), layers, "score")
-    warn_of("weight_scores left out", passed_over(model_of(model), layers, found))
-    scores = score_entries(model, found, score, dl, loss_func, n_batches)
+    scores = score_entries(
+        model, ranked_layers(model, layers, "weight_scores", "score"), score, dl, loss_func, n_batches
+    )
     return {layer.name: layer.shaped(each) for layer, each in scores.items()}

@@ -20,8 +20,18 @@ from fastsparana.core.optimizer_state import optimized_parameters, saved_state
 from fastsparana.pruning.holding import Coordinates, Holder, Subset, union
 from fastsparana.pruning.ranking import Ranking
 from fastsparana.pruning.scores import Score, score_entries, score_needs
-from fastsparana.sparse.budgets import Sparsity, check_choice, is_number, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, listed, modules_named
+from fastsparana.sparse.layer_weights import LayerWeights
+from fastsparana.sparse.selection import (
+    Layers,
+    Sparsity,
+    check_choice,
+    find_module,
+    is_number,
+    layer_sparsities,
+    listed,
+    ranked_layers,
+    reusable,
+)
 
 # %% ../../nbs/api/pruning/subsets.ipynb #c014fef6
 def _held_share(share: Any) -> Any:
@@ -39,7 +49,7 @@ class TrainSubsetCallback(ScopedCallback):
     "Train only a `share` of the weights that `prune` would rank, or those of a `mask`."
 
     order = orders.SUBSET
-    _stateattrs = ("score_dl",)  # an exported Learner holds no data
+    _stateattrs = ("score_dl", "_holder", "_until_after_train")  # left out of exports
     score_dl: Iterable[Any] | None = None
     _holder: Holder | None = None
 
@@ -51,8 +61,7 @@ class TrainSubsetCallback(ScopedCallback):
         mask: Mapping[str, Any] | None = None,  # In place of a ranking: boolean masks, by parameter or layer name
         exclude: Mapping[str, Any] | None = None,  # Masks of weights that are never to be trained
         also: Layers = None,  # Modules or parameters, by name, to train in full, such as a new head
-        scope: str
-        | None = None,  # Rank weights in a "global", "layer" or "neuron" pool; by default the widest possible
+        scope: str | None = None,  # Rank in a "global", "layer" or "neuron" pool; by default the widest possible
         distribution: str = "uniform",  # "erk" gives each layer its own share, and a larger one to small layers
         sign: str | None = None,  # Train only "positive" or only "negative" weights
         layers: Layers = None,  # Modules, or their names, to choose from; by default the whole model
@@ -65,8 +74,8 @@ class TrainSubsetCallback(ScopedCallback):
                 raise TypeError(f"{name} is a dictionary of masks by parameter name, not a {type(masks).__name__}.")
         self.held_share, self.ranking = _held_share(share), Ranking(scope, distribution, sign)
         self.together = self.ranking.is_global(share)
-        self.score, self.pick, self.given, self.exclude, self.also = score, pick, mask, exclude, also
-        self.chosen_layers, self.score_dl = layers, dl
+        self.score, self.pick, self.given, self.exclude, self.also = score, pick, mask, exclude, reusable(also)
+        self.chosen_layers, self.score_dl = reusable(layers), dl
         self.masks: dict[str, Tensor] = {}
         self._subset: Subset | None = None
         self._used: Subset = {}
@@ -99,19 +108,12 @@ class TrainSubsetCallback(ScopedCallback):
         if self._holder is not None:
             self._holder.mask_gradients()
 
-    @contextmanager
-    def during_step(self) -> Iterator[None]:
-        if self._holder is None:
-            yield
-            return
+    def during_step(self) -> AbstractContextManager[None]:
         # Lookahead moves even the parameters that have no gradient.
-        with self._holder.holding(everything="slow_weights" in vars(self.learn.opt)):
-            yield
+        return self._holder.holding("slow_weights" in vars(self.learn.opt)) if self._holder else nullcontext()
 
-    @contextmanager
-    def around_step(self) -> Iterator[None]:
-        with self._holding_through_averages():
-            yield
+    def around_step(self) -> AbstractContextManager[None]:
+        return self._holding_through_averages()
 
     @contextmanager
     def around_train(self) -> Iterator[None]:
@@ -171,20 +173,19 @@ class TrainSubsetCallback(ScopedCallback):
     def _in_full(self) -> list[str]:
         parameters = dict(module_tree(self.learn.model).named_parameters())
         roots = listed(self.also)
-        modules = modules_named(self.learn.model, [root for root in roots if root not in parameters])
+        modules = [find_module(self.learn.model, root) for root in roots if root not in parameters]
         inside = {parameter for module in modules for parameter in module.parameters()}
         return [name for name, parameter in parameters.items() if name in roots or parameter in inside]
 
     def _ranked(self, coordinates: Coordinates, taken: Subset) -> dict[str, Tensor]:
         in_full, names = set(self._in_full()), coordinates.names
-        layers = budgeted_layers(self.learn.model, self.chosen_layers, self.held_share, "TrainSubsetCallback", "train")
+        layers = ranked_layers(self.learn, self.chosen_layers, "TrainSubsetCallback", "train", self.held_share)
         held = layer_sparsities(layers, self.held_share, self.ranking.distribution)
         shares = {layer: 1 - each for layer, each in held.items() if names[layer.parameter] not in in_full}
         if not shares:
             return {}
-        scores = score_entries(
-            self.learn, list(shares), "random" if self.pick == "random" else self.score, self.score_dl
-        )
+        score = "random" if self.pick == "random" else self.score
+        scores = score_entries(self.learn, list(shares), score, self.score_dl)
         free = {
             layer: self.ranking.candidates(layer) & ~layer.entries(coordinates.mask(taken, names[layer.parameter]))
             for layer in shares

@@ -7,33 +7,21 @@ __all__ = ['sparsify', 'to_sparse', 'to_dense']
 
 # %% ../../nbs/api/sparse/convert.ipynb #18a1fdc7
 from collections import Counter
-from typing import TypeVar
 
 from torch import Tensor, nn
 
 from fastsparana.core.ranks import copy_from_first_replica_
-from fastsparana.sparse.budgets import Sparsity, check_fraction, check_sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import (
-    Layers,
-    LayerWeights,
-    all_layers,
-    find_layers,
-    model_of,
-    passed_over,
-    warn_of,
-)
+from fastsparana.sparse.layer_weights import LayerWeights, Target, all_layers, model_of
 from fastsparana.sparse.optimizers import editing
 from fastsparana.sparse.pattern import random_positions
+from fastsparana.sparse.selection import Layers, Selection, Sparsity, check_fraction, layer_sparsities, warn_of
 from fastsparana.sparse.surgery import make_dense, make_sparse, set_pattern
 
-Target = TypeVar("Target")
-
 # %% ../../nbs/api/sparse/convert.ipynb #0a1c1601
-def _obstacles(model: nn.Module, layers: list[LayerWeights]) -> dict[LayerWeights, str]:
-    "Why each of the dense `layers` that has no sparse form has none."
+def _obstacles(model: nn.Module, layers: list[LayerWeights]) -> dict[str, str]:
+    "By name, why each of the dense `layers` that has no sparse form has none."
     uses = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
-    reasons = {layer: _obstacle(layer, uses) for layer in layers if not layer.is_sparse}
-    return {layer: reason for layer, reason in reasons.items() if reason}
+    return {layer.name: why for layer in layers if not layer.is_sparse and (why := _obstacle(layer, uses))}
 
 
 def _obstacle(layer: LayerWeights, uses: Counter[nn.Parameter]) -> str | None:
@@ -50,6 +38,22 @@ def _obstacle(layer: LayerWeights, uses: Counter[nn.Parameter]) -> str | None:
         return "it is a grouped convolution"
     return "its weight is tied to another module's" if uses[layer.parameter] > 1 else None
 
+
+def _reason_to_stay(layer: LayerWeights, min_sparsity: float) -> str | None:
+    count = int(layer.present().sum(1).max())
+    if count == 0 and layer.mask is None:
+        return "it is all zeros but not pruned, and would have nothing to train"
+    if count > round((1 - min_sparsity) * layer.size):
+        return f"{1 - count / layer.size:.1%} sparse, below min_sparsity={min_sparsity}"
+    return None
+
+
+def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
+    if not layer.is_sparse and layer.mask is None:
+        return [random_positions(layer.matrix_shape, count).to(layer.parameter.device) for _ in range(layer.n_members)]
+    pools = layer.positions_of(layer.kept())
+    return [pool[random_positions((len(pool),), min(count, len(pool))).to(pool.device)] for pool in pools]
+
 # %% ../../nbs/api/sparse/convert.ipynb #2e74cacc
 def sparsify(
     model: Target,  # A model or a Learner
@@ -59,14 +63,12 @@ def sparsify(
     rescale: bool = True,  # Scale each neuron's weights by sqrt(old fan-in / new fan-in), which keeps its variance
 ) -> Target:
     "Keep a random choice of the weights of each `nn.Linear` and `nn.Conv2d`, in sparse storage."
-    check_sparsity(sparsity)
-    module = model_of(model)
-    found = find_layers(module, layers, "sparsify", everything=True)
-    skipped = {layer.name: reason for layer, reason in _obstacles(module, found).items()}
-    if len(skipped) == len(found):
-        raise ValueError(f"Nothing to sparsify: no layer has a sparse form. The reasons are {skipped}.")
-    targets = layer_sparsities([layer for layer in found if layer.name not in skipped], sparsity, distribution)
-    warn_of("sparsify left", skipped | passed_over(module, layers, found), " dense")
+    module, chosen = model_of(model), Selection(model, layers, "sparsify", embeddings=True)
+    staying = _obstacles(module, chosen.layers)
+    if len(staying) == len(chosen.layers):
+        raise ValueError(f"Nothing to sparsify: no layer has a sparse form. The reasons are {staying}.")
+    targets = layer_sparsities([layer for layer in chosen.layers if layer.name not in staying], sparsity, distribution)
+    warn_of("sparsify left {} layer(s) dense", staying | chosen.passed_over)
     with editing(model) as edit:
         for layer, target in targets.items():
             count = max(round((1 - target) * layer.size), 1)
@@ -76,17 +78,9 @@ def sparsify(
             positions = [copy_from_first_replica_(module, each) for each in _random_subsets(layer, count)]
             (set_pattern if layer.is_sparse else make_sparse)(edit, layer, positions)
             if rescale:
-                rows = layer.positions() // layer.matrix_shape[1]
-                gain = (fan_in / layer.fan_in().clamp(min=1)).sqrt().gather(1, rows)
+                gain = (fan_in / layer.fan_in().clamp(min=1)).sqrt().gather(1, layer.lines(0))
                 edit.write(layer.parameter, layer.shaped(layer.entries() * gain))
     return model
-
-# %% ../../nbs/api/sparse/convert.ipynb #dcdb6537
-def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
-    if not layer.is_sparse and layer.mask is None:
-        return [random_positions(layer.matrix_shape, count).to(layer.parameter.device) for _ in range(layer.n_members)]
-    pools = layer.positions_of(layer.kept())
-    return [pool[random_positions((len(pool),), min(count, len(pool))).to(pool.device)] for pool in pools]
 
 # %% ../../nbs/api/sparse/convert.ipynb #dd854f75
 def to_sparse(
@@ -97,27 +91,17 @@ def to_sparse(
 ) -> Target:
     "Store only the weights that are not zero, in each layer that is sparse enough to gain by it."
     check_fraction("min_sparsity", min_sparsity)
-    module = model_of(model)
-    found = find_layers(module, layers, "convert", everything=True)
-    obstacles = _obstacles(module, found)
-    reasons = {each: obstacles.get(each) or _reason_to_stay(each, min_sparsity) for each in found if not each.is_sparse}
+    chosen = Selection(model, layers, "convert", embeddings=True)
+    dense = [layer for layer in chosen.layers if not layer.is_sparse]
+    staying = {layer.name: why for layer in dense if (why := _reason_to_stay(layer, min_sparsity))}
+    staying |= _obstacles(model_of(model), dense)
     if report:
-        staying = {layer.name: reason for layer, reason in reasons.items() if reason}
-        warn_of("to_sparse left", staying | passed_over(module, layers, found), " dense")
+        warn_of("to_sparse left {} layer(s) dense", staying | chosen.passed_over)
     with editing(model) as edit:
-        for layer, reason in reasons.items():
-            if reason is None:
+        for layer in dense:
+            if layer.name not in staying:
                 make_sparse(edit, layer, layer.positions_of(layer.present()))
     return model
-
-# %% ../../nbs/api/sparse/convert.ipynb #c38784a3
-def _reason_to_stay(layer: LayerWeights, min_sparsity: float) -> str | None:
-    count = int(layer.present().sum(1).max())
-    if count == 0 and layer.mask is None:
-        return "it is all zeros but not pruned, and would have nothing to train"
-    if count > round((1 - min_sparsity) * layer.size):
-        return f"{1 - count / layer.size:.1%} sparse, below min_sparsity={min_sparsity}"
-    return None
 
 # %% ../../nbs/api/sparse/convert.ipynb #2e8c994f
 def to_dense(
@@ -126,8 +110,7 @@ def to_dense(
     keep_pruned: bool = False,  # Hold the missing weights at zero in later training, as `prune` does
 ) -> Target:
     "Turn each sparse layer into torch's own, with zeros for the weights that it lacks."
-    module = model_of(model)
-    found = all_layers(module) if layers is None else find_layers(module, layers, "convert")
+    found = all_layers(model_of(model)) if layers is None else Selection(model, layers, "convert").layers
     with editing(model) as edit:
         for layer in found:
             if layer.is_sparse:

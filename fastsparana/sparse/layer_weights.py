@@ -6,11 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/sparse/layer_weights.ipynb #78d40874
-import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -20,11 +18,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fastsparana.core import torch_internals
-from fastsparana.core.members import module_tree
 from fastsparana.core.overrides import in_mode, override_attribute
-from fastsparana.core.weights import Weight, undescribed, weights_of
+from fastsparana.core.weights import Weight, weights_of
 
-Layers = str | nn.Module | Iterable[str | nn.Module] | None
+Target = TypeVar("Target")  # a model or a Learner
 Transform = Callable[[Tensor], Tensor]
 
 # %% ../../nbs/api/sparse/layer_weights.ipynb #e07f779f
@@ -95,18 +92,40 @@ class LayerWeights(Weight):
             return [each.nonzero()[:, 0] for each in chosen]
         return [positions[each] for positions, each in zip(self.positions(), chosen, strict=True)]
 
+    def lines(self, axis: int) -> Tensor:
+        "The row (axis 0) or the column (axis 1) of each entry."
+        n_columns = max(self.matrix_shape[1], 1)
+        return self.positions() % n_columns if axis else self.positions() // n_columns
+
+    def totals(self, entries: Tensor, axis: int) -> Tensor:
+        "For each member, the sum of `entries` in each row (axis 0) or column (axis 1)."
+        if not self.is_sparse:
+            return entries.reshape(self.n_members, *self.matrix_shape).sum(2 - axis)
+        entries = entries if entries.is_floating_point() else entries.long()
+        return entries.new_zeros(self.n_members, self.matrix_shape[axis]).scatter_add_(1, self.lines(axis), entries)
+
     def fan_in(self) -> Tensor:
         "How many weights each neuron of each member has kept."
-        n_rows, n_columns = self.matrix_shape
-        if not self.is_sparse:
-            return self.kept().view(self.n_members, n_rows, n_columns).sum(2)
-        return torch.stack([(each // n_columns).bincount(minlength=n_rows) for each in self.positions_of(self.kept())])
+        return self.totals(self.kept(), 0)
 
-    def lengths(self, tensor: Tensor, order: float = 2) -> Tensor:
+    def lengths(self, tensor: Tensor) -> Tensor:
         "Under weight normalisation, the norm of each of the vectors of `tensor` that has a gain."
         shape = getattr(self.holder, self.gain_name or "").shape
         axes = [axis for axis in range(len(self.members), tensor.ndim) if axis >= len(shape) or shape[axis] == 1]
-        return torch.linalg.vector_norm(tensor, order, dim=axes, keepdim=True)
+        return torch.linalg.vector_norm(tensor, dim=axes, keepdim=True)
+
+
+def all_layers(model: nn.Module) -> list[LayerWeights]:
+    "Every weight of `model` that has a parameter. Tied ones are listed once for each layer."
+    return [LayerWeights(**vars(weight)) for weight in weights_of(model) if weight.holder is not None]
+
+
+def model_of(target: Any) -> nn.Module:
+    "`target` if it is a module, or else the model of the Learner that it is."
+    model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"Expected a model or a Learner, not {type(target).__name__}.")
+    return model
 
 # %% ../../nbs/api/sparse/layer_weights.ipynb #576cd579
 def mover(old: Tensor, new: Tensor, shape: tuple[int, ...]) -> Transform:
@@ -119,101 +138,3 @@ def mover(old: Tensor, new: Tensor, shape: tuple[int, ...]) -> Transform:
         return entries.gather(1, source.to(tensor.device)).view(shape)
 
     return move
-
-# %% ../../nbs/api/sparse/layer_weights.ipynb #18634d68
-def model_of(target: Any) -> nn.Module:
-    "`target` if it is a module, or else the model of the Learner that it is."
-    model = target if isinstance(target, nn.Module) else getattr(target, "model", None)
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"Expected a model or a Learner, not {type(target).__name__}.")
-    return model
-
-
-def all_layers(model: nn.Module) -> list[LayerWeights]:
-    "Every weight of `model` that has a parameter. Tied ones are listed once for each layer."
-    return [LayerWeights(**vars(weight)) for weight in weights_of(model) if weight.holder is not None]
-
-
-def listed(layers: Layers) -> list[str | nn.Module]:
-    return [layers] if isinstance(layers, str | nn.Module) else list(layers or ())
-
-
-def modules_named(model: nn.Module, layers: Layers) -> list[nn.Module]:
-    "The modules of `model` that `layers` holds or names."
-    modules, found = dict(module_tree(model).named_modules(remove_duplicate=False)), []
-    for each in listed(layers):
-        module = modules.get(each) if isinstance(each, str) else each
-        if module is None or module not in modules.values():
-            names = [layer.name for layer in all_layers(model)]
-            raise ValueError(f"The model has no module {each!r}. Its layers with weights are {names}.")
-        found.append(module)
-    return found
-
-
-def _parameters_under(model: nn.Module, layers: Layers, known: list[LayerWeights]) -> list[set[nn.Parameter]]:
-    "The parameters of each module or weight that `layers` holds or names."
-    if layers is None:
-        return [set(module_tree(model).parameters())]
-    own = {layer.name: {layer.parameter} for layer in known if layer.name != layer.path}
-    inside = [set(each.modules()) for each in modules_named(model, [r for r in listed(layers) if r not in own])]
-    return [own[root] for root in listed(layers) if isinstance(root, str) and root in own] + [
-        {p for each in modules for p in each.parameters()} | {x.parameter for x in known if x.module in modules}
-        for modules in inside
-    ]
-
-
-def find_layers(
-    model: nn.Module, layers: Layers, purpose: str, everything: bool = False, names: Iterable[str] = ()
-) -> list[LayerWeights]:
-    "The weights in or under `layers`, each once, with all embeddings if `everything`. `purpose` completes the error."
-    known = all_layers(model)
-    tables = {layer.parameter for layer in known if layer.kind == "embedding"}
-    others, chosen = {layer.parameter for layer in known} - tables, set[nn.Parameter]()
-    for inside in _parameters_under(model, layers, known):
-        chosen |= inside if everything else inside & others or inside
-    unique: dict[Tensor, LayerWeights] = {}
-    for layer in known:
-        if layer.parameter in chosen and nn.parameter.is_lazy(layer.parameter):
-            raise ValueError(f"Layer '{layer.name}' has no weights yet. Run the model once first.")
-        # Of tied layers, one holds the mask for all.
-        if layer.parameter in chosen and (layer.parameter not in unique or layer.mask is not None):
-            unique[layer.parameter] = layer
-    if not unique:
-        where = type(module_tree(model)).__name__ if layers is None else "`layers`"
-        hint = "".join(f" '{name}' is {why}." for name, why in passed_over(model, layers, []).items())
-        raise ValueError(f"Nothing to {purpose}: {where} has no layer with weights.{hint}")
-    # A tied weight goes by the name that the user gave it, in `layers` or among `names`.
-    given = {*listed(layers), *names}
-    paths = {each.parameter: each.path for each in known if each.name in given or each.module in given}
-    return [replace(layer, path=paths.get(layer.parameter, layer.path)) for layer in unique.values()]
-
-
-def unknown_matrices(model: nn.Module, layers: Layers) -> dict[str, nn.Parameter]:
-    "By name, the matrices in or under `layers` that the core does not describe."
-    inside = set[nn.Parameter]().union(*_parameters_under(model, layers, all_layers(model)))
-    return {name: each for name, each in undescribed(model).items() if each in inside}
-
-
-def budgeted_layers(
-    model: nn.Module, layers: Layers, sparsity: Any, action: str, purpose: str = "prune"
-) -> list[LayerWeights]:
-    "The weights that `sparsity` is shared among. Those that it does not cover are named, unless it names its own."
-    is_named = isinstance(sparsity, Mapping)
-    found = find_layers(model, layers, purpose, is_named, sparsity if is_named else ())
-    warn_of(f"{action} passed over", {} if is_named else passed_over(model, layers, found))
-    return found
-
-
-def passed_over(model: nn.Module, layers: Layers, found: Iterable[LayerWeights]) -> dict[str, str]:
-    "Why each matrix in or under `layers` that is not among those `found` is not."
-    known = all_layers(model)
-    left = set[nn.Parameter]().union(*_parameters_under(model, layers, known)) - {each.parameter for each in found}
-    spared = {each.name: "an embedding: name it in layers= to include it" for each in known if each.parameter in left}
-    return spared | dict.fromkeys(unknown_matrices(model, layers), "of no known kind: see register_weights")
-
-
-def warn_of(what: str, reasons: Mapping[str, str], how: str = "") -> None:
-    "Name layers and their `reasons` in a warning: `what`, their number, and `how`."
-    if reasons:
-        listing = "; ".join(f"'{name}' ({reason})" for name, reason in reasons.items())
-        warnings.warn(f"{what} {len(reasons)} layer(s){how}: {listing}.", stacklevel=3)

@@ -23,13 +23,15 @@ from fastsparana.sparse.functional import sparse_conv2d, sparse_linear
 from fastsparana.sparse.masks import remove_mask
 from fastsparana.sparse.optimizers import follow
 from fastsparana.sparse.pattern import (
+    FORMAT,
+    PATTERN_KEYS,
+    check_checkpoint,
     check_pattern,
     flat_positions,
     index_dtype,
     pattern_from_positions,
     random_positions,
 )
-from fastsparana.sparse.storage import FORMAT, PATTERN_KEYS, check_checkpoint
 from fastsparana.sparse.weight import densify, fan_in, lazy_weight
 
 _DENSE_ENTRIES = 2**24  # of a sparse input, that exist at a time
@@ -113,10 +115,8 @@ class SparseLayer(SparseWeights):
         if mask is not None and mask.shape != weight.shape:
             raise ValueError(f"The mask has shape {tuple(mask.shape)}, and the weight {tuple(weight.shape)}.")
         positions = (weight if mask is None else mask).flatten().nonzero()[:, 0].to(weight.device)
-        layer._store(weight.detach().flatten()[positions], *pattern_from_positions(positions, layer.matrix_shape))
-        layer.values.requires_grad_(weight.requires_grad)
-        layer.bias = _copy_of(module.bias)
-        return layer.train(module.training)
+        values = nn.Parameter(weight.detach().flatten()[positions], weight.requires_grad)
+        return layer._fill(positions, values, _copy_of(module.bias)).train(module.training)
 
     def to_dense(self) -> Any:
         "The torch layer that computes the same function."
@@ -138,14 +138,6 @@ class SparseLayer(SparseWeights):
         parts = tuple(each.numpy(force=True) for each in (values, self.col_indices, self.crow_indices))
         return csr_array(parts, shape=self.matrix_shape, copy=True)
 
-    def input_rows(self, x: Tensor) -> Tensor:
-        "The input as the (samples, matrix columns) matrix that the weights multiply."
-        raise NotImplementedError
-
-    def output_rows(self, y: Tensor) -> Tensor:
-        "An output, or its gradient, as (samples, matrix rows), in the order of `input_rows`."
-        raise NotImplementedError
-
     @classmethod
     def empty_like(cls, module: Any) -> Self:
         "A layer with the settings of the dense `module`, and with no weights or bias."
@@ -155,27 +147,26 @@ class SparseLayer(SparseWeights):
         "The torch layer with this one's settings, on the meta device."
         raise NotImplementedError
 
-    def _store(self, values: Tensor, crow: Tensor, col: Tensor) -> None:
-        dtype = index_dtype(self.matrix_shape[1], len(col))
-        self.values = nn.Parameter(values)
-        self.crow_indices, self.col_indices = crow.to(dtype, copy=True), col.to(dtype, copy=True)
-        self.sparse_format = self.sparse_format.to(values.device)
+    def _fill(self, positions: Tensor, values: nn.Parameter, bias: nn.Parameter | None) -> Self:
+        self.values, self.bias, self.sparse_format = values, bias, self.sparse_format.to(values.device)
+        self.crow_indices, self.col_indices = pattern_from_positions(positions, self.matrix_shape)
+        return self
 
-    def _store_matrix(self, matrix: Tensor, bias: Tensor | None) -> Self:
+    def _fill_from_csr(self, matrix: Tensor, bias: Tensor | None) -> Self:
         if matrix.layout != torch.sparse_csr or not matrix.is_floating_point():
             raise TypeError(
                 f"Expected a floating-point torch.sparse_csr tensor, not {matrix.layout} of {matrix.dtype}."
             )
         if bias is not None and bias.shape != matrix.shape[:1]:
             raise ValueError(f"The bias has shape {tuple(bias.shape)}, and the matrix has {matrix.shape[0]} rows.")
-        check_pattern(matrix.crow_indices(), matrix.col_indices(), self.matrix_shape)
-        self._store(matrix.values().detach().clone(), matrix.crow_indices(), matrix.col_indices())
-        self.bias = None if bias is None else nn.Parameter(bias.detach().to(self.values, copy=True))
-        return self
+        crow, col, values = matrix.crow_indices(), matrix.col_indices(), nn.Parameter(matrix.values().detach().clone())
+        check_pattern(crow, col, self.matrix_shape)
+        own_bias = None if bias is None else nn.Parameter(bias.detach().to(values, copy=True))
+        return self._fill(flat_positions(crow, col, self.matrix_shape[1]), values, own_bias)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         stored = {
-            key: state_dict[prefix + key] for key in ("values", "bias", *PATTERN_KEYS) if prefix + key in state_dict
+            key: state_dict[full] for key in ("values", "bias", *PATTERN_KEYS) if (full := prefix + key) in state_dict
         }
         has_pattern = bool(stored.keys() & PATTERN_KEYS)
         if has_pattern:
@@ -265,7 +256,7 @@ class SparseLinear(SparseLayer):
         "A layer with a copy of `matrix` as its weight."
         if matrix.ndim != 2:
             raise ValueError(f"Expected a matrix, and got shape {tuple(matrix.shape)}.")
-        return cls(matrix.shape[1], matrix.shape[0], sparsity=1.0, bias=False)._store_matrix(matrix, bias)
+        return cls(matrix.shape[1], matrix.shape[0], sparsity=1.0, bias=False)._fill_from_csr(matrix, bias)
 
     @classmethod
     def from_scipy(
@@ -276,12 +267,6 @@ class SparseLinear(SparseLayer):
     ) -> Self:
         "A layer with a copy of `matrix` as its weight. Repeated entries are summed, as in SciPy."
         return cls.from_sparse_csr(_csr_from_scipy(matrix, dtype), bias)
-
-    def input_rows(self, x: Tensor) -> Tensor:
-        return x.reshape(math.prod(x.shape[:-1]), self.in_features)
-
-    def output_rows(self, y: Tensor) -> Tensor:
-        return y.reshape(math.prod(y.shape[:-1]), self.out_features)
 
     @classmethod
     def empty_like(cls, module: Any) -> Self:
@@ -343,8 +328,11 @@ class SparseConv2d(SparseLayer):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim not in (3, 4) or input.shape[-3] != self.in_channels:
             raise RuntimeError(f"Expected images of {self.in_channels} channels, and got shape {tuple(input.shape)}.")
-        images, padding = self._padded(input)
-        window = (*self.kernel_size, *self.stride, *padding, *self.dilation)
+        images, (left, right, top, bottom) = input if input.ndim == 4 else input[None], self._margins
+        if self.padding_mode != "zeros" or (left, top) != (right, bottom):  # The kernels add only zeros, evenly.
+            images = F.pad(images, self._margins, "constant" if self.padding_mode == "zeros" else self.padding_mode)
+            top = left = 0
+        window = (*self.kernel_size, *self.stride, top, left, *self.dilation)
         output = sparse_conv2d(images, self.values, self.crow_indices, self.col_indices, self.bias, window)
         return output if input.ndim == 4 else output[0]
 
@@ -361,7 +349,7 @@ class SparseConv2d(SparseLayer):
         if matrix.ndim != 2 or matrix.shape[1] % taps:
             raise ValueError(f"Expected a matrix with a multiple of {taps} columns, not shape {tuple(matrix.shape)}.")
         layer = cls(matrix.shape[1] // taps, matrix.shape[0], kernel_size, sparsity=1.0, bias=False, **options)
-        return layer._store_matrix(matrix, bias)
+        return layer._fill_from_csr(matrix, bias)
 
     @classmethod
     def from_scipy(
@@ -374,21 +362,6 @@ class SparseConv2d(SparseLayer):
     ) -> Self:
         "A layer with a copy of `matrix` as its weight. Repeated entries are summed, as in SciPy."
         return cls.from_sparse_csr(_csr_from_scipy(matrix, dtype), kernel_size, bias, **options)
-
-    def input_rows(self, x: Tensor) -> Tensor:
-        images, padding = self._padded(x)
-        return F.unfold(images, self.kernel_size, self.dilation, padding, self.stride).mT.flatten(0, 1)
-
-    def output_rows(self, y: Tensor) -> Tensor:
-        return y.movedim(-3, -1).flatten(0, -2)
-
-    def _padded(self, x: Tensor) -> tuple[Tensor, tuple[int, int]]:
-        "A batch of images, and the zeros still to be added on each side."
-        images = x if x.ndim == 4 else x[None]
-        left, right, top, bottom = self._margins
-        if self.padding_mode == "zeros" and (left, top) == (right, bottom):
-            return images, (top, left)
-        return F.pad(images, self._margins, "constant" if self.padding_mode == "zeros" else self.padding_mode), (0, 0)
 
     @classmethod
     def empty_like(cls, module: Any) -> Self:

@@ -11,7 +11,7 @@ import os
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,10 +20,9 @@ from torch import Tensor
 from fastsparana.core.edits import Edit
 from fastsparana.core.files import replacing
 from fastsparana.core.members import unwrapped
-from fastsparana.sparse.layer_weights import model_of
-from fastsparana.sparse.storage import PATTERN_KEYS
+from fastsparana.sparse.layer_weights import Target, model_of
+from fastsparana.sparse.pattern import is_pattern
 
-Target = TypeVar("Target")
 _KIND, _FORMAT = "fastsparana.WeightPatch", 1
 
 # %% ../../nbs/api/sparse/patches.ipynb #966710e5
@@ -36,7 +35,8 @@ def _layout(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {key: f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}" for key, each in tensors.items()}
 
 
-def _check_layout(layout: Mapping[str, str], expected: Mapping[str, str], problem: str) -> None:
+def check_layout(layout: Mapping[str, Any], expected: Mapping[str, Any], problem: str) -> None:
+    "Raise `problem`, with the first key at which two descriptions of a model differ."
     for key in [*expected, *layout]:
         if layout.get(key) != expected.get(key):
             raise ValueError(f"{problem}: '{key}' is {layout.get(key, 'missing')}, not {expected.get(key, 'absent')}.")
@@ -65,16 +65,14 @@ def _unpack(packed: Tensor, size: int) -> Tensor:
 
 
 def _is_change(change: Any) -> bool:
-    def is_bytes(value: Any, ndim: int) -> bool:
-        return isinstance(value, Tensor) and (value.dtype, value.ndim, value.layout) == (
-            torch.uint8,
-            ndim,
-            torch.strided,
-        )
-
-    if not isinstance(change, dict) or not isinstance(sums := change.get("checksums"), list):
-        return False
-    return is_bytes(change.get("where"), 1) and is_bytes(change.get("xor"), 2) and list(map(type, sums)) == [int, int]
+    match change:
+        case {
+            "where": Tensor(dtype=torch.uint8, ndim=1, layout=torch.strided),
+            "xor": Tensor(dtype=torch.uint8, ndim=2, layout=torch.strided),
+            "checksums": [int(), int()],
+        }:
+            return True
+    return False
 
 
 def _damage(stored: dict[str, Any]) -> str | None:
@@ -88,10 +86,6 @@ def _damage(stored: dict[str, Any]) -> str | None:
             return repr(key)
     return None
 
-
-def _is_pattern(key: str) -> bool:
-    return key.rpartition(".")[2] in PATTERN_KEYS
-
 # %% ../../nbs/api/sparse/patches.ipynb #380bb2b4
 class WeightPatch:
     "The entries in which `tuned` differs from `base`."
@@ -103,14 +97,14 @@ class WeightPatch:
     ) -> None:
         before, after = _tensors(base), _tensors(tuned)
         self._layout = _layout(before)
-        _check_layout(_layout(after), self._layout, "The tuned model does not have the base model's architecture")
+        check_layout(_layout(after), self._layout, "The tuned model does not have the base model's architecture")
         self._changes: dict[str, dict[str, Any]] = {}
         for key in before:
             old, new = _bytes(before[key]), _bytes(after[key])
             changed = (old != new).any(1)
             # A sparse layer's values mean nothing under another pattern, so patterns are checked in full.
-            checked = slice(None) if _is_pattern(key) else changed
-            if changed.any() or _is_pattern(key):
+            checked = slice(None) if is_pattern(key) else changed
+            if changed.any() or is_pattern(key):
                 checksums = [_checksum(old[checked]), _checksum(new[checked])]
                 self._changes[key] = {"where": _pack(changed), "xor": (old ^ new)[changed], "checksums": checksums}
         if not len(self):
@@ -176,14 +170,14 @@ class WeightPatch:
     def _toggle(self, target: Target, applied: bool) -> Target:
         model = unwrapped(model_of(target))
         state, tensors = model.state_dict(), model.state_dict(keep_vars=True)
-        _check_layout(_layout(_tensors(state)), self._layout, "This patch is for another architecture")
+        check_layout(_layout(_tensors(state)), self._layout, "This patch is for another architecture")
         for key, change in self._changes.items():
             data = _bytes(state[key])
             try:
                 changed = _unpack(change["where"], len(data))
             except zlib.error as error:
                 raise ValueError(f"The patch is damaged at '{key}'.") from error
-            checked = slice(None) if _is_pattern(key) else changed
+            checked = slice(None) if is_pattern(key) else changed
             found = _checksum(data[checked])
             if found != change["checksums"][applied]:
                 if found == change["checksums"][not applied]:

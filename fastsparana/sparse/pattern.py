@@ -7,10 +7,14 @@ __all__ = []
 
 # %% ../../nbs/api/sparse/pattern.ipynb #ed4e9839
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+
+FORMAT = 1
+PATTERN_KEYS = ("crow_indices", "col_indices", "sparse_format")
 
 # %% ../../nbs/api/sparse/pattern.ipynb #edd2a6bb
 def index_dtype(n_columns: int, nnz: int) -> torch.dtype:
@@ -76,3 +80,30 @@ def check_pattern(crow: Tensor, col: Tensor, shape: Sequence[int]) -> None:
         raise ValueError(f"col_indices is out of range: the matrix has {n_columns} columns.")
     if (flat_positions(crow, col, n_columns).diff() <= 0).any():
         raise ValueError("col_indices is out of order: the columns of each row must rise, with no repeat.")
+
+# %% ../../nbs/api/sparse/pattern.ipynb #cbda7bc6
+def is_pattern(key: str) -> bool:
+    "Whether a `state_dict`'s `key` is part of a sparse layer's pattern."
+    return key.rpartition(".")[2] in PATTERN_KEYS
+
+
+def check_checkpoint(stored: Mapping[str, Any], dense_shape: tuple[int, ...], members: tuple[int, ...]) -> None:
+    "Raise a `ValueError` unless `stored` is the state of a sparse layer, with the leading axes `members`."
+    for key in ("values", *PATTERN_KEYS):
+        if not isinstance(stored.get(key), Tensor):
+            raise ValueError(f"it has no tensor {key}, and values and pattern load only together.")
+        if stored[key].ndim != len(members) + 1 or stored[key].shape[:-1] != members:
+            raise ValueError(f"{key} has shape {tuple(stored[key].shape)}, and the layer needs leading axes {members}.")
+    values, crows, cols, headers = (stored[key] for key in ("values", *PATTERN_KEYS))
+    for header, crow, col in zip(*(torch.atleast_2d(each) for each in (headers, crows, cols)), strict=True):
+        version, *shape = header.tolist() or [None]
+        if version != FORMAT:
+            raise ValueError(f"it is in sparse format {version}, and this fastsparana reads format {FORMAT}.")
+        if tuple(shape) != dense_shape:
+            raise ValueError(f"it holds a weight of shape {tuple(shape)}, and the layer's is {dense_shape}.")
+        check_pattern(crow, col, (dense_shape[0], math.prod(dense_shape[1:])))
+    if values.shape != cols.shape:
+        raise ValueError(f"it has {values.shape[-1]} values for {cols.shape[-1]} positions.")
+    bias_shape = (*members, dense_shape[0])
+    if "bias" in stored and getattr(stored["bias"], "shape", None) != bias_shape:
+        raise ValueError(f"its bias is not a tensor of shape {bias_shape}.")

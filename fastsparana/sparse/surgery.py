@@ -20,7 +20,8 @@ from fastsparana.sparse.layer_weights import LayerWeights, Transform, mover
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from fastsparana.sparse.masks import remove_mask, set_mask
 from fastsparana.sparse.optimizers import follow
-from fastsparana.sparse.pattern import flat_positions, pattern_from_positions
+from fastsparana.sparse.pattern import pattern_from_positions
+from fastsparana.sparse.weight import densify, stored_entries
 
 # %% ../../nbs/api/sparse/surgery.ipynb #e9398beb
 def transform_parameter(edit: Edit, parameter: Tensor, transform: Transform) -> None:
@@ -108,25 +109,14 @@ def _become(module: nn.Module, shell: nn.Module, old_shell: nn.Module, old_name:
     module.__class__ = type(shell)
 
 
-# These two may wait long for an optimizer, so they hold the compact pattern and not the positions.
-def _gather(crow: Tensor, col: Tensor, n_columns: int, dense: Tensor) -> Tensor:
-    positions = flat_positions(crow, col, n_columns).to(dense.device)
-    return dense.flatten(col.ndim - 1).gather(-1, positions)
-
-
-def _scatter(crow: Tensor, col: Tensor, n_columns: int, shape: tuple[int, ...], values: Tensor) -> Tensor:
-    dense = values.new_zeros(shape)
-    dense.flatten(col.ndim - 1).scatter_(-1, flat_positions(crow, col, n_columns).to(values.device), values)
-    return dense
-
-
 def make_sparse(edit: Edit, layer: LayerWeights, positions: Sequence[Tensor]) -> None:
     "Turn a dense layer into the sparse one that has each member's weights at its sorted `positions`."
     module: Any = layer.module
     shell = (SparseLinear if isinstance(module, nn.Linear) else SparseConv2d).empty_like(module)
     table, real = _padded(layer, positions)
     crow, col = pattern_from_positions(table, shell.matrix_shape)
-    transform_parameter(edit, layer.parameter, partial(_gather, crow, col, shell.matrix_shape[1]))
+    # The transform may wait long for an optimizer, so it holds the compact pattern and not the positions.
+    transform_parameter(edit, layer.parameter, partial(stored_entries, crow=crow, col=col))
     _become(module, shell, shell.dense_shell(), "weight", "values")
     header = shell.sparse_format.to(col.device).repeat(*layer.members, 1)
     for name, buffer in {"crow_indices": crow, "col_indices": col, "sparse_format": header}.items():
@@ -136,8 +126,8 @@ def make_sparse(edit: Edit, layer: LayerWeights, positions: Sequence[Tensor]) ->
 
 def make_dense(edit: Edit, layer: LayerWeights, masked: bool) -> None:
     "Turn a sparse layer into torch's, with a mask of its pattern if `masked`."
-    module, shape = layer.module, (*layer.members, *layer.dense_shape)
-    scatter = partial(_scatter, module.crow_indices, module.col_indices, layer.matrix_shape[1], shape)
+    module = layer.module
+    scatter = partial(densify, crow=module.crow_indices, col=module.col_indices, shape=layer.dense_shape)
     mask, shell = scatter(layer.shaped(layer.kept())) if masked else None, module.dense_shell()
     transform_parameter(edit, layer.parameter, scatter)
     _become(module, shell, type(module).empty_like(shell), "values", "weight")

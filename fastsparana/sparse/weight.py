@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/sparse/weight.ipynb #6d22ebaf
 import math
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,13 +22,14 @@ from fastsparana.sparse.pattern import flat_positions
 # %% ../../nbs/api/sparse/weight.ipynb #3db4d0ff
 def densify(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Tensor:
     "The dense tensor of `shape`, after any axis of members, differentiable in `values`."
-    positions, members = flat_positions(crow, col, math.prod(shape[1:])), values.shape[:-1]
+    positions, members = flat_positions(crow, col, math.prod(shape[1:])).to(values.device), values.shape[:-1]
     return values.new_zeros(*members, math.prod(shape)).scatter(-1, positions, values).view(*members, *shape)
 
 
-def _stored_entries(dense: Tensor, crow: Tensor, col: Tensor) -> Tensor:
+def stored_entries(dense: Tensor, crow: Tensor, col: Tensor) -> Tensor:
     "The inverse of `densify`."
-    return dense.flatten(col.ndim - 1).gather(-1, flat_positions(crow, col, math.prod(dense.shape[col.ndim :])))
+    positions = flat_positions(crow, col, math.prod(dense.shape[col.ndim :])).to(dense.device)
+    return dense.flatten(col.ndim - 1).gather(-1, positions)
 
 
 def fan_in(crow: Tensor, values: Tensor) -> Tensor:
@@ -36,20 +38,7 @@ def fan_in(crow: Tensor, values: Tensor) -> Tensor:
     return counts.float().repeat_interleave(counts, output_size=values.numel()).view_as(values)
 
 # %% ../../nbs/api/sparse/weight.ipynb #9b63c9e0
-_METADATA = {
-    "shape",
-    "size",
-    "ndim",
-    "dim",
-    "numel",
-    "dtype",
-    "device",
-    "is_cuda",
-    "is_cpu",
-    "requires_grad",
-    "__len__",
-}
-_SETTERS = {"__set__", "requires_grad_"}
+_METADATA = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "is_cuda", "is_cpu"}
 _MUTATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__"}
 _INITIALISERS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.uniform_, nn.init.kaiming_uniform_)
 
@@ -71,28 +60,24 @@ class _LazyWeight(Tensor):
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        name = func.__name__
-        if name == "__get__":
-            name = func.__self__.__name__  # type: ignore[attr-defined]
-        if name in _METADATA:
+        is_setter = func.__name__ == "__set__"
+        name = (func.__self__ if func.__name__ in ("__get__", "__set__") else func).__name__  # type: ignore[attr-defined]
+        if isinstance(args[0] if args else None, cls) and (is_setter or name == "requires_grad_"):
+            if name != "data":
+                raise RuntimeError("A sparse layer's `weight` is not a parameter. Freeze or replace `layer.values`.")
+            return _store(args[0], args[1].detach().clone())
+        if name in _METADATA or name == "requires_grad":
             with torch_internals.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if func in _INITIALISERS and (initialised := _initialise(func, *args, **kwargs)) is not None:
             return initialised
-        if name == "__set__" and func.__self__.__name__ == "data" and isinstance(args[0], cls):  # type: ignore[attr-defined]
-            return _store(args[0], args[1].detach().clone())
-        if name in _SETTERS and isinstance(args[0], cls):
-            raise RuntimeError(
-                "A sparse layer's `weight` is not a parameter. Freeze or replace `layer.values` instead."
-            )
-        if name in ("data", "detach"):
+        if name in ("data", "detach") and not is_setter:
             values, crow, col = args[0].parts
             return cls(values.detach(), crow, col, args[0].dense_shape)
         if func is F.linear and len(args) > 1 and _is_sparse_product(*args[:2]):
             return sparse_linear(args[0], *args[1].parts, *args[2:], **kwargs)
-        if func is F.multi_head_attention_forward and hasattr(torch.overrides, "redispatch_function"):
-            # Its body passes the weight on to F.linear.
-            return torch.overrides.redispatch_function(func, types, args, kwargs)
+        if func is F.multi_head_attention_forward:  # Its body passes the weight on to F.linear.
+            return _run_body(func, types, args, kwargs)
         return _on_copies(func, name, args, kwargs)
 
     @classmethod
@@ -115,6 +100,14 @@ class _WeightView(Tensor):
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.clone()
+
+
+def _run_body(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    "Run a Python function of torch's past its own check for tensor subclasses."
+    if hasattr(torch.overrides, "redispatch_function"):
+        return torch.overrides.redispatch_function(func, types, args, kwargs)
+    unchecked = func.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(func.__code__, unchecked, argdefs=func.__defaults__)(*args, **kwargs)
 
 
 def _on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -142,25 +135,22 @@ def _on_copies(func: Callable[..., Any], name: str, args: Any, kwargs: dict[str,
         return result
     source = sources[id(first)]
 
-    def linked(tensor: Tensor) -> Tensor:
-        if tensor.layout != torch.strided or tensor.untyped_storage() is not source[1].untyped_storage():
-            return tensor
-        view = tensor.as_subclass(_WeightView)
+    def linked(each: Any) -> Any:
+        is_strided = type(each) is Tensor and each.layout == torch.strided
+        if not is_strided or each.untyped_storage() is not source[1].untyped_storage():
+            return each
+        view = each.as_subclass(_WeightView)
         view.source = source
         return view
 
-    return linked(result) if type(result) is Tensor else tuple(map(linked, result)) if _are_tensors(result) else result
-
-
-def _are_tensors(result: Any) -> bool:
-    return type(result) is tuple and all(type(each) is Tensor for each in result)
+    return tuple(map(linked, result)) if type(result) is tuple else linked(result)
 
 
 def _store(weight: _LazyWeight, dense: Tensor) -> None:
     values, crow, col = weight.parts
     if dense.shape != weight.shape:
         raise RuntimeError(f"A sparse layer's `weight` has the shape {tuple(weight.shape)}, not {tuple(dense.shape)}.")
-    stored = _stored_entries(dense, crow, col)
+    stored = stored_entries(dense, crow, col)
     if stored.count_nonzero() != dense.count_nonzero():
         raise RuntimeError(
             "This change to a sparse layer's `weight` would fill entries that the layer does not store. "
@@ -203,7 +193,7 @@ class _LinkToValues(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _stored_entries(grad, *ctx.saved_tensors), None, None, None
+        return stored_entries(grad, *ctx.saved_tensors), None, None, None
 
 
 def lazy_weight(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -13,9 +13,9 @@ from torch.testing import assert_close
 from torchvision.models import SwinTransformer, VisionTransformer
 
 from fastsparana.pruning.prune import prune
-from fastsparana.sparse.budgets import erk_sparsities
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
 from fastsparana.sparse.layers import SparseConv2d, SparseLayer, SparseLinear
+from fastsparana.sparse.selection import erk_sparsities
 from tests.pruning.cases import (
     OPTIMIZERS,
     assert_same_state,

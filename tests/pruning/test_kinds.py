@@ -203,7 +203,7 @@ def language_model():
 
 
 def test_embeddings_and_tied_heads_are_spared_unless_named():
-    with pytest.warns(UserWarning, match=r"'0' \(an embedding.*'2' \(an embedding"):
+    with pytest.warns(UserWarning, match=r"'0', '2' \(an embedding"):
         model = prune(language_model(), 0.75)
     assert nonzeros(model) == [16, 160]
     assert model_sparsity(model) == pytest.approx(48 / 224)
@@ -229,9 +229,30 @@ def test_a_weight_can_be_chosen_by_its_own_name():
 
 def test_unknown_matrices_are_named_and_count_as_dense():
     model = nn.Sequential(Projection(), parametrizations.orthogonal(nn.Linear(4, 4)), nn.Linear(4, 8))
-    with pytest.warns(UserWarning, match=r"'0.kernel'.*register_weights.*'1.parametrizations"):
+    with pytest.warns(UserWarning, match=r"'0.kernel', '1.parametrizations.*register_weights"):
         prune(model, 0.5)
     assert model_sparsity(model) == 0.25
     assert layer_table(model).storage.tolist() == ["masked", "unknown", "unknown", ""]
     with pytest.raises(ValueError, match=r"Nothing to prune.*'kernel'"):
         prune(Projection(), 0.5)
+
+
+def test_layers_may_be_an_iterator():
+    model = nn.Sequential(nn.Linear(12, 20), nn.Linear(20, 3))
+    assert nonzeros(prune(model, 0.25, scope="layer", layers=model.children())) == [180, 45]
+    learn = learner(model, cbs=[PruneCallback(0.5, layers=iter("0")), L1Callback(layers=model.children())])
+    learn.fit(1)
+    release_zeros(learn).fit(1)
+    assert nonzeros(model) == [120, 60]
+
+
+def test_gpt2_is_pruned_and_measured_on_a_tokenizers_batches():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 50, "n_embd": 8, "n_layer": 1, "n_head": 2, "bos_token_id": 0, "eos_token_id": 0}
+    model, tokens = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)), torch.randint(50, (3, 5))
+    batch = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+    with pytest.warns(UserWarning, match="'transformer.wte', 'transformer.wpe', 'lm_head'") as caught:
+        prune(model, 0.75, "abs_contribution", scope="neuron", dl=[batch])
+    assert caught[0].filename == __file__
+    assert model.transformer.h[0].mlp.c_fc.weight.count_nonzero(0).tolist() == [2] * 32
+    assert layer_table(model, batch).useful_flops["transformer.h.0.mlp.c_fc"] == 2 * 64 * 5

@@ -88,6 +88,16 @@ def test_a_pickled_callback_holds_no_data(kind):
     assert len(pickle.dumps(kind(score="abs_contribution", dl=[data(1000)]))) < 2000
 
 
+@pytest.mark.filterwarnings("ignore:load_learner")
+@pytest.mark.parametrize("name", CALLBACKS)
+def test_an_export_made_during_a_fit_holds_nothing_of_that_fit(name):
+    learn = half_sparse(name)
+    learn.dls.new_empty = lambda: None
+    learn.fit(1, cbs=Callback(after_epoch=lambda callback: callback.learn.export()))
+    assert b"LayerWeights" not in Path("export.pkl").read_bytes()
+    assert_same_state(load_learner("export.pkl", cpu=False).model, state(learn.model))
+
+
 class SaveHalfway(Callback):
     def __init__(self, file):
         self.file = file

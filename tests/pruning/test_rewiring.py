@@ -10,11 +10,13 @@ from fastai.optimizer import SGD
 from fastai.torch_core import params
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 from torchvision.models import SwinTransformer
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.pruning.callback import PruneCallback
 from fastsparana.pruning.rewiring import RigLCallback, SETCallback
+from fastsparana.pruning.scores import weight_scores
 from fastsparana.sparse.convert import sparsify, to_dense
 from fastsparana.sparse.layers import SparseLayer, SparseLinear
 from tests.pruning.cases import OPTIMIZERS, convnet, data, learner, mlp, pattern, weights
@@ -52,9 +54,24 @@ def swin():
     return SwinTransformer([2, 2], 8, [2], [2], [2, 2], stochastic_depth_prob=0, num_classes=3)
 
 
-@pytest.mark.parametrize(
-    ("build", "shape"), [(mlp, (12,)), (convnet, (12,)), (Twice, (4, 12)), (Attention, (4, 12)), (swin, (3, 8, 8))]
-)
+def windows():
+    first = nn.Conv2d(3, 8, 3, stride=(2, 1), padding=(1, 2), dilation=(1, 2))
+    second = nn.Conv2d(8, 6, 2, padding="same", padding_mode="reflect")
+    return nn.Sequential(first, nn.Tanh(), second, nn.Flatten(), nn.Linear(90, 3))
+
+
+class Checkpointed(nn.Sequential):
+    def __init__(self):
+        super().__init__(*mlp())
+
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+SHAPES = {mlp: (12,), convnet: (12,), Checkpointed: (12,), Twice: (4, 12), Attention: (4, 12)}
+
+
+@pytest.mark.parametrize(("build", "shape"), [*SHAPES.items(), (windows, (3, 5, 5)), (swin, (3, 8, 8))])
 @pytest.mark.parametrize("bs", [32, 8])
 def test_rigl_drops_the_smallest_and_grows_by_the_dense_gradient(build, shape, bs):
     model = sparsify(build().double(), 0.7, "uniform")
@@ -145,6 +162,20 @@ def test_the_gradient_of_a_skipped_step_is_forgotten():
         learn.fit(1, cbs=RigLCallback(every=1, end=0.5, anneal=False))
         results.append(weights(learn.model))
     assert_close(*results)
+
+
+def test_the_gradient_of_a_side_pass_does_not_steer_growth():
+    scoring = Callback(after_step=lambda cb: weight_scores(cb.learn, "gradient", dl=[(torch.randn(9, 12), data(9)[1])]))
+    learners = [learner(sparsify(mlp(0), 0.8), cbs=cbs) for cbs in ([], [scoring])]
+    for learn in learners:
+        learn.fit(1, cbs=RigLCallback(every=2))
+    assert_close(*(weights(learn.model) for learn in learners))
+
+
+def test_rigl_warns_if_it_sees_no_gradient():
+    learn = learner(sparsify(mlp(), 0.8))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x), pytest.warns(match="grows nothing"):
+        learn.fit(1, cbs=RigLCallback(every=2))
 
 
 @pytest.mark.parametrize("kind", [RigLCallback, SETCallback])

@@ -183,14 +183,12 @@ def test_scipy_matrices_may_be_unsorted_with_repeats():
     assert SparseLinear.from_scipy(matrix).to_dense().weight.tolist() == [[2, 0, 4], [0, 0, 0]]
 
 
-def test_rows_multiply_to_the_output(case):
-    layer, x = case
-    assert_near(layer.input_rows(x) @ layer.weight.flatten(1).T + layer.bias, layer.output_rows(layer(x)))
-
-
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("kind", [torch.as_tensor, TensorImage])
-def test_modules_that_read_the_weight_run_the_sparse_kernels(training, kind, monkeypatch):
+@pytest.mark.parametrize("older_torch", [False, True])
+def test_modules_that_read_the_weight_run_the_sparse_kernels(training, kind, older_torch, monkeypatch):
+    if older_torch:
+        monkeypatch.delattr(torch.overrides, "redispatch_function", raising=False)
     dense, sparse = (nn.TransformerEncoderLayer(16, 2, 32, 0.0, batch_first=True).train(training) for _ in range(2))
     sparse.load_state_dict(dense.state_dict())
     for name in ("linear1", "linear2", "self_attn.out_proj"):

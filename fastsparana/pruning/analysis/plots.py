@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -19,15 +20,14 @@ from fastsparana.core.learner.passes import side_scores, to_data_device
 from fastsparana.pruning.prune import renormalise
 from fastsparana.pruning.ranking import Ranking, survivors
 from fastsparana.pruning.scores import Score, score_entries
-from fastsparana.sparse.budgets import check_count, check_sparsity, layer_sparsities
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, budgeted_layers, find_layers, model_of
+from fastsparana.sparse.layer_weights import LayerWeights
+from fastsparana.sparse.selection import Layers, Selection, check_count, check_sparsity, layer_sparsities, ranked_layers
 from fastsparana.sparse.surgery import zero_outside
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #c0037bbb
 def _axes(given: Any, count: int, size: tuple[float, float]) -> list[Any]:
     "`count` axes: those `given`, or a new grid of them, each of `size`."
     import matplotlib.pyplot as plt
-    import numpy as np
 
     if given is not None:
         axes = list(np.ravel(given))
@@ -45,7 +45,7 @@ def as_text(name: str) -> str:
 
 
 def _first_layer(model: Any, layer: str | nn.Module | None, member: int) -> LayerWeights:
-    found = find_layers(model_of(model), layer, "plot")[0]
+    found = Selection(model, layer, "plot").layers[0]
     if not 0 <= member < found.n_members:
         raise ValueError(f"member must be from 0 to {found.n_members - 1}, not {member}.")
     return found
@@ -92,8 +92,8 @@ def plot_inputs(
         shape = (n_columns // math.prod(window), *window) if window else (math.isqrt(n_columns),) * 2
     if math.prod(shape) != n_columns or len(shape) < 2:
         raise ValueError(f"The layer's {n_columns} inputs are not an image of shape {tuple(shape)}. Pass shape=.")
-    sizes = found.entries(found.effective().detach())[member][present[member]].abs().float().cpu() if weighted else None
-    totals = (found.positions_of(present)[member].cpu() % n_columns).bincount(sizes, minlength=n_columns)
+    sizes = found.entries(found.effective().detach()).abs().float() * present if weighted else present
+    totals = found.totals(sizes, 1)[member].cpu()
     (ax,) = _axes(ax, 1, (4, 3.2))
     image = ax.imshow(totals.view(-1, *shape[-2:]).sum(0).numpy(), vmin=0)
     ax.figure.colorbar(image, ax=ax, label="sum of |weight|" if weighted else "weights")
@@ -121,7 +121,7 @@ def plot_weights(
     axes: Any = None,  # A matplotlib axis for each layer; by default a new figure's
 ) -> list[Any]:
     "A histogram of the weights that each layer has left."
-    found = find_layers(model_of(model), layers, "plot")
+    found = Selection(model, layers, "plot").layers
     return _histograms({layer: layer.entries(layer.effective().detach()) for layer in found}, "weight", bins, axes)
 
 
@@ -134,7 +134,7 @@ def plot_scores(
     axes: Any = None,  # A matplotlib axis for each layer; by default a new figure's
 ) -> list[Any]:
     "A histogram of the scores of the weights that each layer has left."
-    scores = score_entries(model, find_layers(model_of(model), layers, "plot"), score, dl)
+    scores = score_entries(model, Selection(model, layers, "plot").layers, score, dl)
     return _histograms(scores, _label(score), bins, axes)
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #58ed4543
@@ -159,7 +159,7 @@ def sparsity_curve(
     "The validation metric after one-shot pruning, with a row for each sparsity and a column for each score."
     check_sparsity(sparsities)
     name, ranking = _metric_name(learn, metric), Ranking(scope, distribution)
-    found, results = budgeted_layers(learn.model, layers, None, "sparsity_curve"), []
+    found, results = ranked_layers(learn, layers, "sparsity_curve", "prune"), []
     to_data_device(learn)
     scores = list(scores) if isinstance(scores, list | tuple) else [scores]  # type: ignore[list-item]
     for score in scores:

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import module_tree, one_by_one, running_member
 from fastsparana.pruning.analysis.plots import as_text
-from fastsparana.pruning.data import reading
-from fastsparana.sparse.budgets import check_count
-from fastsparana.sparse.layer_weights import Layers, find_layers, model_of, modules_named
+from fastsparana.pruning.scores import reading
+from fastsparana.sparse.layer_weights import model_of
+from fastsparana.sparse.selection import Layers, Selection, check_count, find_module, listed, reusable
 
 # %% ../../../nbs/api/pruning/analysis/separation.ipynb #c7094a9a
 class _PairSums:
@@ -59,9 +59,9 @@ def _labels(targets: tuple[Any, ...]) -> Tensor:
 
 def _named_modules(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
     if layers is None:
-        return {layer.path: layer.module for layer in find_layers(model, None, "measure")}
+        return {layer.path: layer.module for layer in Selection(model, None, "measure").layers}
     names = {module: name for name, module in module_tree(model).named_modules()}
-    return {names[module]: module for module in modules_named(model, layers)}
+    return {names[module]: module for module in map(partial(find_module, model), listed(layers))}
 
 
 def _has_a_row_each(outputs: list[Any], n_items: int) -> bool:
@@ -97,10 +97,8 @@ def class_separation(
         for step in steps:
             labels = _labels(step.yb)
             for (name, member), calls in outputs.items():
-                if (
-                    _has_a_row_each(calls, len(labels))
-                    and shapes.setdefault(name, calls[0].shape[1:]) == calls[0].shape[1:]
-                ):
+                fits = _has_a_row_each(calls, len(labels))
+                if fits and shapes.setdefault(name, calls[0].shape[1:]) == calls[0].shape[1:]:
                     sums[name, member].add(calls[0], labels)
                 else:
                     unfit.add(name)
@@ -123,7 +121,7 @@ class SeparationCallback(ScopedCallback):
     ) -> None:
         if n_batches is not None:
             check_count("n_batches", n_batches)
-        self.chosen_layers, self.n_batches = layers, n_batches
+        self.chosen_layers, self.n_batches = reusable(layers), n_batches
         self.tables: list[pd.DataFrame] = []
 
     @contextmanager

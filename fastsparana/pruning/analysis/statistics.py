@@ -6,23 +6,27 @@
 __all__ = ['model_sparsity', 'layer_table', 'SparsityMetric']
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #4416061f
+from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 import torch
 from fastai.learner import Metric
-from fastcore.basics import noop
 from torch import nn
 
-from fastsparana.core.overrides import evaluating
-from fastsparana.pruning.data import count_items, move_to_data, reading
-from fastsparana.pruning.inputs import InputSums
 from fastsparana.pruning.neurons import connected, narrowable_layers
-from fastsparana.sparse.layer_weights import Layers, LayerWeights, find_layers, model_of, unknown_matrices
+from fastsparana.pruning.scores import sum_inputs
+from fastsparana.sparse.layer_weights import LayerWeights, model_of
+from fastsparana.sparse.selection import Layers, Selection, reusable
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #d2f3d073
 def _count(layer: LayerWeights) -> float:
     return int(layer.present().count_nonzero()) / layer.n_members
+
+
+def _sparsity(chosen: Selection) -> float:
+    unknown = sum(each.numel() for each in chosen.unknown.values()) / chosen.layers[0].n_members
+    return 1 - (sum(map(_count, chosen.layers)) + unknown) / max(sum(each.size for each in chosen.layers) + unknown, 1)
 
 
 def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> dict[LayerWeights, float]:
@@ -31,14 +35,11 @@ def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> 
     if inputs is None and target is model:
         return {layer: {"linear": 1, "embedding": 0}.get(layer.kind, torch.nan) for layer in layers}
     if inputs is None:
-        move_to_data(target)
-        sums, dl = InputSums(model, layers), next((dl for dl in reversed(target.dls.loaders) if len(dl)), ())
-        with reading(target, dl, 1, "Counting FLOPs", loss_func=noop) as steps, sums.recording():
-            (n_items,) = (count_items(step.xb) for step in steps)
+        dl = next((dl for dl in reversed(target.dls.loaders) if len(dl)), ())
     else:
-        sums, n_items = InputSums(model, layers), count_items(inputs)
-        with evaluating(model), sums.recording():
-            model(*(inputs if isinstance(inputs, tuple) else (inputs,)))
+        arguments = inputs if isinstance(inputs, tuple) else (inputs,)
+        target, dl = model, [inputs if isinstance(inputs, Mapping) else (*arguments, None)]
+    sums, n_items = sum_inputs(target, layers, dl, 1, "Counting FLOPs", training=False)
     return {layer: float(sums.of(layer).products.cpu().double().mean().nan_to_num()) / n_items for layer in layers}
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #1b9f86e5
@@ -47,23 +48,20 @@ def model_sparsity(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> float:
     "The fraction of all weights that are pruned, zero or not stored. Embeddings count, and unknown matrices as dense."
-    found = find_layers(model_of(model), layers, "measure", everything=True)
-    unknown = sum(each.numel() for each in unknown_matrices(model_of(model), layers).values()) / found[0].n_members
-    return 1 - (sum(map(_count, found)) + unknown) / max(sum(layer.size for layer in found) + unknown, 1)
+    return _sparsity(Selection(model, layers, "measure", embeddings=True))
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #e0f1f699
 def layer_table(
     model: Any,  # A model or a Learner
-    inputs: Any = None,  # A batch, or a tuple of the model's inputs, to count FLOPs on; by default a Learner's
+    inputs: Any = None,  # A batch, or the model's inputs as a tuple or dictionary, to count FLOPs on; by default a Learner's
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> pd.DataFrame:
     "A row for each weight, and one for their total."
-    module = model_of(model)
-    found = find_layers(module, layers, "measure", everything=True)
-    products = _products_per_item(model, found, inputs)
-    readers = {each.before.module: each.after for each in narrowable_layers(module)}
+    chosen = Selection(model, layers, "measure", embeddings=True)
+    products = _products_per_item(model, chosen.layers, inputs)
+    readers = {each.before.module: each.after for each in narrowable_layers(model_of(model))}
     rows: dict[str, dict[str, Any]] = {}
-    for layer in found:
+    for layer in chosen.layers:
         alive = connected(layer, 0)
         if layer.module in readers:
             alive &= connected(readers[layer.module], 1)
@@ -81,13 +79,13 @@ def layer_table(
             "useful_flops": 2 * _count(layer) * products[layer],
             "dead_neurons": round(int((~alive).sum()) / layer.n_members),
         }
-    for name, matrix in unknown_matrices(module, layers).items():
-        own = matrix[(0,) * len(found[0].members)]
+    for name, matrix in chosen.unknown.items():
+        own = matrix[(0,) * len(chosen.layers[0].members)]
         rows[name] = {"storage": "unknown", "shape": "×".join(map(str, own.shape)), "weights": own.numel()}
         rows[name] |= {"sparsity": 0, "bytes": own.nbytes, "dead_neurons": 0}
     counts = ["weights", "bytes", "flops", "useful_flops", "dead_neurons"]
     total = {column: sum(row[column] for row in rows.values() if column in row) for column in counts}
-    rows["total"] = {"storage": "", "shape": "", "sparsity": model_sparsity(module, layers), **total}
+    rows["total"] = {"storage": "", "shape": "", "sparsity": _sparsity(chosen), **total}
     table = pd.DataFrame(list(rows.values()), index=pd.Index(rows, name="layer"))
     return table.round(dict.fromkeys(counts, 0)).astype({"flops": "Int64", "useful_flops": "Int64"})
 
@@ -101,7 +99,7 @@ class SparsityMetric(Metric):
         self,
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     ) -> None:
-        self.layers = layers
+        self.layers = reusable(layers)
         self.reset()
 
     def reset(self) -> None:
