@@ -175,7 +175,7 @@ def replay(names, dls, recording):
         for member, own in zip(members, settled, strict=True):
             member.apply_choices(own)
             if "ema" in names:
-                member.move_average(1 - DECAY)
+                member.move_average(1 - min(DECAY, (1 + step) / (10 + step)))
             if "swa" in names and step % 4 == 0 and step > 4:
                 member.averaged_epochs += 1
                 member.move_average(1 / member.averaged_epochs)

@@ -175,7 +175,7 @@ EXACT = {
     "swa": lambda: single(fs.SWACallback(0.25, lr=0.02), model=normed),
     "ema": lambda: single(fs.EMACallback(0.7, warmup=True), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW)),
     "sparse": lambda: sparse(single(model=convnet, opt_func=ranger, metrics=fs.SparsityMetric())),
-    "sparse_ensemble": lambda: sparse(ensemble(fs.RigLCallback(every=2), fs.EMACallback(0.7))),
+    "sparse_ensemble": lambda: sparse(ensemble(fs.RigLCallback(every=2), fs.EMACallback(0.7, warmup=False))),
     "masked": lambda: pruned(single(model=convnet, opt_func=Adam)),
     "masked_ensemble": lambda: pruned(ensemble()),
     "prune": lambda: single(fs.PruneCallback(0.75, schedule=SchedCos), GradientAccumulation(16), opt_func=Adam),

@@ -18,7 +18,7 @@ from torch import nn
 import fastsparana.all as fs
 from fastsparana.demo.listops import listops_dls
 
-RATE, SPARSITY, PRUNED, SUBSET, DECAY, KEPT_FRAMES = 0.3, 0.5, 0.75, 0.25, 0.7, [0, 3]
+RATE, SPARSITY, PRUNED, SUBSET, DECAY, KEPT_FRAMES = 0.3, 0.5, 0.75, 0.25, 0.45, [0, 3]
 
 CALLBACKS = {
     "averaging": partial(fs.AvgWeightsCallback, every=3),
