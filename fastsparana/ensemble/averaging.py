@@ -20,7 +20,6 @@ from fastsparana.averaging.batchnorm import norm_layers, recompute_batchnorm, ru
 from fastsparana.core.edits import Edit
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
-from fastsparana.core.learner.passes import to_data_device
 from fastsparana.core.members import finite_members
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.core.overrides import override_attribute
@@ -34,7 +33,7 @@ from fastsparana.ensemble.callback import (
 from fastsparana.ensemble.data import DPEMDataset
 from fastsparana.ensemble.engine.means import MemberMean
 from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleModule
-from fastsparana.ensemble.ranks import gather_members
+from fastsparana.ensemble.ranks import from_every_rank
 from fastsparana.ensemble.training.scaling import scales_loss
 
 # %% ../../nbs/api/ensemble/averaging.ipynb #46a8a857
@@ -62,7 +61,7 @@ class MemberAveraging(ScopedCallback):
         return ensemble_callback_of(self.learn)
 
     def _prepare(self, model: DataParallelEnsembleModule) -> None:
-        pass
+        "Check the settings against `model`, before a fit changes anything."
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -91,17 +90,13 @@ class MemberAveraging(ScopedCallback):
                             edit.write(stack, before)
             self._before_sync = []
 
-    def _of_all_ranks(self, values: list[Any], dtype: torch.dtype) -> Tensor:
-        return gather_members(torch.tensor([values], dtype=dtype, device=next(self.learn.model.parameters()).device))
-
     @contextmanager
     def _ranks_in_step(self) -> Iterator[None]:
         "Ranks that wait for each other must take as many steps."
         callback = self._ensemble
-        to_data_device(self.learn)
         largest = 0 if callback.mode == "shared" else max(share.epoch_length for share in callback.shares())
-        with override_attribute(callback, "min_length", int(self._of_all_ranks([largest], torch.long).max())):
-            steps = self._of_all_ranks([len(callback.train_loader())], torch.long).flatten().tolist()
+        with override_attribute(callback, "min_length", max(from_every_rank(largest))):
+            steps = from_every_rank(len(callback.train_loader()))
             if len(set(steps)) > 1:
                 raise ValueError(f"Ranks that average must have as many batches each, and have {steps}.")
             yield
@@ -113,7 +108,7 @@ class MemberAveraging(ScopedCallback):
         if self.learn.model.across_ranks and "recorder" in vars(self.learn) and not in_lr_find(self.learn):
             log = self.learn.recorder.log
             numbers = [i for i, value in enumerate(log) if isinstance(value, float)]
-            means = self._of_all_ranks([log[i] for i in numbers], torch.float64).nanmean(0)
+            means = torch.tensor(from_every_rank([log[i] for i in numbers]), dtype=torch.float64).nanmean(0)
             for i, mean in zip(numbers, means.tolist(), strict=True):
                 log[i] = mean
 
@@ -164,16 +159,11 @@ class AvgWeightsCallback(MemberAveraging):
         super().__init__(sync_start)
         if every != "epoch" and (not isinstance(every, Integral) or int(every) < 1):
             raise ValueError(f'every must be a whole number of steps, at least 1, or "epoch", not {every!r}.')
-        if (
-            rule not in _NAMED_RULES
-            if isinstance(rule, str)
-            else not (isinstance(rule, PAPA | DiLoCo) or callable(rule))
-        ):
-            raise ValueError(
-                f"rule must be one of {tuple(_NAMED_RULES)}, a PAPA, a DiLoCo or a function, not {rule!r}."
-            )
+        rule = _NAMED_RULES.get(rule, rule) if isinstance(rule, str) else rule
+        if rule not in ("mean", "weighted") and not (isinstance(rule, PAPA | DiLoCo) or callable(rule)):
+            raise ValueError(f"rule must be one of {tuple(_NAMED_RULES)}, a PAPA, a DiLoCo or a function: {rule!r}.")
         self.every: Any = every
-        self.rule = _NAMED_RULES[rule] if isinstance(rule, str) else rule() if rule in (PAPA, DiLoCo) else rule  # type: ignore[call-arg, operator]
+        self.rule: Any = rule() if isinstance(rule, type) and issubclass(rule, PAPA | DiLoCo) else rule
         self._given_weights = numbers_for_members(weights, "weights")
         if self._given_weights is not None and callable(self.rule):
             raise ValueError("weights has no effect on a rule that is a function.")
@@ -223,18 +213,16 @@ class AvgWeightsCallback(MemberAveraging):
         learn = self.learn
         if self.every == "epoch" and not in_lr_find(learn):
             self._average()
-        if self._averaged:
-            recompute_batchnorm(learn, learn.model, n_batches=self.bn_batches)
-            statistics = running_statistics(norm_layers(learn, learn.model))
-            if statistics and self.bn_batches != 0 and self._leaves_members_equal() and self._just_averaged():
-                with torch.no_grad():
-                    self._assign_mean(self._mean(), statistics)
+        if not self._averaged:
+            return
+        recompute_batchnorm(learn, learn.model, n_batches=self.bn_batches)
+        just_averaged = self.every == "epoch" or saved_state(learn.opt, "avg_weights")["steps"] % self.every == 0
+        are_equal = just_averaged and not isinstance(self.rule, PAPA) and not callable(self.rule)
+        if are_equal and self.bn_batches != 0 and (statistics := self._statistics()):
+            self._mean().equalize(statistics)
 
-    def _just_averaged(self) -> bool:
-        return self.every == "epoch" or saved_state(self.learn.opt, "avg_weights")["steps"] % self.every == 0
-
-    def _leaves_members_equal(self) -> bool:
-        return not isinstance(self.rule, PAPA) and not callable(self.rule)
+    def _statistics(self) -> list[Tensor]:
+        return running_statistics(norm_layers(self.learn, self.learn.model))
 
     def _trained_parameters(self) -> dict[int, Any]:
         return {at: p for at, p in enumerate(optimized_parameters(self.learn.opt)) if p.requires_grad}
@@ -242,16 +230,10 @@ class AvgWeightsCallback(MemberAveraging):
     def _mean(self) -> MemberMean:
         return MemberMean(self.learn.model, self.learn.model.across_ranks, self._weights)
 
-    @staticmethod
-    def _assign_mean(mean: MemberMean, stacks: Sequence[Tensor]) -> None:
-        for stack, value in zip(stacks, mean(stacks, stacks), strict=True):
-            mean.assign(stack, value)
-
     @torch.no_grad()
     def _average(self) -> None:
         mean, rule, by_position = self._mean(), self.rule, self._trained_parameters()
         parameters = list(by_position.values())
-        statistics = running_statistics(norm_layers(self.learn, self.learn.model))
         self._averaged = True
         if isinstance(rule, PAPA):
             values = [p.lerp(m, 1 - rule.alpha) for p, m in zip(parameters, mean(parameters, parameters), strict=True)]
@@ -260,7 +242,7 @@ class AvgWeightsCallback(MemberAveraging):
         elif callable(rule):
             values = [mean.through(rule, p) for p in parameters]
         else:
-            parameters += statistics
+            parameters += self._statistics()
             values = mean(parameters, parameters)
         for p, value in zip(parameters, values, strict=True):
             mean.assign(p, value)
@@ -296,6 +278,4 @@ class AvgGradientsCallback(MemberAveraging):
         gradients = [p.grad for p in owners]
         # An fp16 overflow must reach all members, so that they skip the step together.
         usable = None if scales_loss(self.learn) else finite_members(gradients)
-        mean = MemberMean(model, model.across_ranks, usable=usable)
-        for gradient, value in zip(gradients, mean(owners, gradients), strict=True):
-            mean.assign(gradient, value)
+        MemberMean(model, model.across_ranks, usable=usable).equalize(gradients, owners)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.losses import BaseLoss
 from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
-from fastcore.basics import PrettyString, noop
+from fastcore.basics import PrettyString, fastuple, noop
 from torch import Tensor, nn
 
 from fastsparana.core.learner import orders
@@ -30,22 +31,19 @@ from fastsparana.core.learner.passes import in_side_pass
 from fastsparana.core.members import finite_members, module_tree
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import (
+    MemberBatch,
     check_count,
     differs_by_member,
+    leaves,
     map_tensors,
-    marked_again,
-    marker_of,
-    member_outputs,
-    member_value,
     stacked_if_tuple,
 )
 from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
-from fastsparana.ensemble.training.adapters import adapted_callbacks, members_held
-from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, as_fastai_loader, fingerprint, make_shares
-from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
-from fastsparana.ensemble.training.optimizer import Sweep, step_members, zero_gradients
-from fastsparana.ensemble.training.predictions import mean_prediction
-from fastsparana.ensemble.training.records import MemberScores, RunningMean
+from fastsparana.ensemble.training.adapters import adapted_callbacks
+from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, fingerprint, make_shares
+from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model, member_arguments
+from fastsparana.ensemble.training.optimizer import Sweep, stepping_members, zero_gradients
+from fastsparana.ensemble.training.records import MemberScores, RunningMean, mean_prediction
 from fastsparana.ensemble.training.scaling import MemberScales
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3ec57112
@@ -94,6 +92,21 @@ def _peak_rate(learn: Any) -> float:
 def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
     return splitter(module_tree(model))
 
+
+def _marker_of(value: Any) -> Callable[[Any], Any]:
+    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
+    if isinstance(next(leaves(value), None), MemberBatch):
+        return partial(map_tensors, lambda tensor: tensor.as_subclass(MemberBatch))
+    return type(value) if isinstance(value, fastuple) else noop
+
+
+def _marked_again(values: Sequence[Any], markers: list[Any]) -> Sequence[Any]:
+    if all(mark is noop for mark in markers):
+        return values
+    if len(values) != len(markers):
+        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
+    return tuple(mark(value) for value, mark in zip(values, markers, strict=True))
+
 # %% ../../nbs/api/ensemble/callback.ipynb #265de0a4
 class EnsembleCallback(ScopedCallback):
     "Adapts a `Learner` that is written for one model to the ensemble that it trains."
@@ -122,7 +135,7 @@ class EnsembleCallback(ScopedCallback):
         self._reported: set[int] = set()
         self._train_loss = RunningMean()
         self._sweep, self._scales = Sweep(), MemberScales(0)
-        self._markers: list[list[Any]] = []
+        self._markers: list[list[Any]] = [[], []]  # of the batch's inputs and targets
         self._prediction: Any = None
         self._folds: int | None = None
 
@@ -178,16 +191,17 @@ class EnsembleCallback(ScopedCallback):
         found = {"lr": None if self._lrs is None else self._lrs * self._rate_factor, "wd": self._wds}
         return {name: values.tolist() for name, values in found.items() if values is not None}
 
-    def epoch_records(self) -> list[tuple[int, dict[str, list[float]]]]:
-        "Each epoch of the last fit, with the members' losses and metrics by name."
-        return self._epochs
+    def epoch_records(self) -> list[dict[str, Any]]:
+        "For each epoch of the last fit, the members' settings, losses and metrics by name."
+        members = {"member": range(self.learn.model.world_size)} | self.hyperparameters()
+        return [{"epoch": epoch} | members | columns for epoch, columns in self._epochs]
 
     def shares(self) -> list[Share]:
         "The training items of each member."
         if self._data is None:
             raise ValueError("An export holds no sources. To train on, add EnsembleCallback(data=sources) again.")
-        model = self.learn.model
-        return make_shares(self._data, self.learn.dls.train, *model.place_in_whole(), model.data_position()[0])
+        (members, total), (seed, _) = self.learn.model.place_in_whole(), self.learn.model.data_position()
+        return make_shares(self._data, self.learn.dls.train, members, total, seed)
 
     def train_loader(self) -> Any:
         "The batches of the coming epoch."
@@ -201,12 +215,9 @@ class EnsembleCallback(ScopedCallback):
         if any(type(cb).__name__ == "DistributedTrainer" for cb in self.learn.cbs):
             raise RuntimeError(DDP_REFUSAL)
         n = ensemble_in(self.learn, "EnsembleCallback").world_size
-        for name, values in {
-            "data": self._data if self.has_sources else None,
-            "lrs": self._lrs,
-            "wds": self._wds,
-        }.items():
-            check_length(values, name, n)
+        check_length(self._data if self.has_sources else None, "data", n)
+        check_length(self._lrs, "lrs", n)
+        check_length(self._wds, "wds", n)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -223,7 +234,7 @@ class EnsembleCallback(ScopedCallback):
                 factor = _peak_rate(learn) / self._lrs.max().item()
                 self._rate_factor = 1.0 if math.isclose(factor, 1, rel_tol=1e-3) else factor
         self._sweep = Sweep(scales, None if self._wds is None else self._wds.tolist())
-        self._folds = fingerprint(as_fastai_loader(learn.dls.train)) if self.mode == "kfold" else None
+        self._folds = fingerprint(learn.dls.train) if self.mode == "kfold" else None
         self._scales = MemberScales(learn.model.world_size)
         learn.model.runner.forget_failures()
         try:
@@ -256,13 +267,12 @@ class EnsembleCallback(ScopedCallback):
                 for value in values:
                     check_count(value, learn.model.world_size, what)
             learn.xb, learn.yb = (tuple(map(stacked_if_tuple, values)) for values in (learn.xb, learn.yb))
-        self._markers = [[marker_of(value) for value in values] for values in (learn.xb, learn.yb)]
+        self._markers = [[_marker_of(value) for value in values] for values in (learn.xb, learn.yb)]
 
     @contextmanager
     def during_batch(self) -> Iterator[None]:
         learn, model, opt = self.learn, self.learn.model, self.learn.opt
-        if any(map(any, self._markers)):
-            learn.xb, learn.yb = map(marked_again, (learn.xb, learn.yb), self._markers)
+        learn.xb, learn.yb = map(_marked_again, (learn.xb, learn.yb), self._markers)
         with ExitStack() as stack:
             if learn.training and not in_side_pass(learn):
                 stack.enter_context(override_attribute(model.runner, "accumulate", True))
@@ -308,38 +318,23 @@ class EnsembleCallback(ScopedCallback):
         elif self._gathering():
             self._loss.of_mean = False
         elif learn.metrics:  # The members saw different items, so their results are pooled.
-            outputs = member_outputs(learn.pred, learn.model.world_size)
-            live = [i for i in range(len(outputs)) if alive is None or alive[i] or not alive.any()]
-            pairs = [[outputs[i], [member_value(each, i) for each in learn.yb]] for i in live]
-            learn.pred, targets = map_tensors(lambda *each: torch.cat(each), *pairs)
+            everyone = member_arguments(learn.pred, learn.yb)
+            live = everyone if alive is None else list(compress(everyone, alive.tolist())) or everyone
+            learn.pred, *targets = map_tensors(lambda *each: torch.cat(each), *live)
             learn.yb = tuple(targets)
 
-    @contextmanager
-    def during_step(self) -> Iterator[None]:
-        opt, skipping = self.learn.opt, self.learn.model.skipping
-        with ExitStack() as stack:
-            if skipping:
-                stack.enter_context(members_held(opt, skipping))
-            while "opt" in vars(opt):
-                opt = opt.opt
-            step = partial(step_members, opt, opt.step, self._sweep, set(skipping))
-            stack.enter_context(override_attribute(opt, "step", step))
-            yield
+    def during_step(self) -> AbstractContextManager[None]:
+        return stepping_members(self.learn.opt, self._sweep, self.learn.model.skipping)
 
     def before_validate(self) -> None:
         self._alive = finite_members(list(self.learn.model.parameters()))
         if not self._gathering():
             self.scores = MemberScores(self.learn.metrics, self._alive.tolist())
-        self._report_diverged()
-
-    def _report_diverged(self) -> None:
-        new = sorted(set((~self._alive).nonzero().flatten().tolist()) - self._reported)
-        if new and not in_lr_find(self.learn):
-            self._reported.update(new)
-            members = ", ".join(f"member {self.learn.model.place_in_whole()[0][i]}" for i in new)
-            warnings.warn(
-                f"Diverged to NaN or infinity, and left out of averages and predictions: {members}.", stacklevel=1
-            )
+        diverged = set((~self._alive).nonzero().flatten().tolist()) - self._reported
+        if diverged and not in_lr_find(self.learn):
+            self._reported |= diverged
+            names = ", ".join(f"member {self.learn.model.place_in_whole()[0][i]}" for i in sorted(diverged))
+            warnings.warn(f"Diverged to NaN or inf, and left out of averages and predictions: {names}.", stacklevel=1)
 
     @contextmanager
     def during_epoch(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ __all__ = ['DataParallelEnsembleModule']
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from numbers import Integral
 from typing import Any, Self
 
@@ -24,13 +25,14 @@ from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.backends import for_each_member
 from fastsparana.ensemble.engine.batches import check_count, leaves
 from fastsparana.ensemble.engine.runner import Runner
-from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unstack_module
-from fastsparana.ensemble.ranks import as_a_single_process, compare_ranks, from_every_rank
+from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unregistered_tensors, unstack_module
+from fastsparana.ensemble.ranks import OwnFilesCallback, as_a_single_process, compare_ranks, from_every_rank
 
-_FORMAT = 2  # 1 lacks the last of the facts, the folds
+_FORMAT = 1
 _NO_FOLDS = -1
 _BACKENDS = ("auto", "batched", "loop")
 
+_SAME_ON_ALL_RANKS = "Every rank holds the same members. For different ones, seed each rank differently."
 NO_COMMON_START = (
     "Averaging members that did not start from the same weights: their hidden units do not line up, so the average "
     "may be far worse than any member. Start them alike, with sync_start=True or model.sync_members() before training."
@@ -95,9 +97,7 @@ class DataParallelEnsembleModule(StackedMembers):
             check_count(value, self.world_size, "input")
         if self._copies_other_ranks and self.training:
             self._copies_other_ranks = False
-            warnings.warn(
-                "Every rank holds the same members. For different ones, seed each rank differently.", stacklevel=1
-            )
+            warnings.warn(_SAME_ON_ALL_RANKS, stacklevel=1)
         output = self._runner(self, args, kwargs)
         if not self._trained and torch.is_grad_enabled():
             for tensor in leaves(output):
@@ -175,15 +175,16 @@ class DataParallelEnsembleModule(StackedMembers):
         if self.across_ranks:
             raise RuntimeError("This Learner is already inside a distributed context.")
         all_equal, ranks_equal = compare_ranks(list(self.parameters()))
-        trained, common, seeds = zip(
-            *from_every_rank((self._trained, self._common_start, self._data_seed)), strict=True
-        )
+        facts = from_every_rank((self._trained, self._common_start, self._data_seed))
+        trained, common, seeds = zip(*facts, strict=True)
         self._trained, self._data_seed = any(trained), seeds[0]
         self._common_start = all_equal or (all(trained) and all(common))
+        if not any(isinstance(cb, OwnFilesCallback) for cb in learn.cbs):
+            learn.add_cb(OwnFilesCallback())
         with (
             override_attribute(self, "_ranks", (dist.get_rank(), dist.get_world_size())),
             override_attribute(self, "_copies_other_ranks", ranks_equal and not all_equal),
-            as_a_single_process(learn),
+            as_a_single_process(),
         ):
             yield
 
@@ -250,18 +251,26 @@ class DataParallelEnsembleModule(StackedMembers):
         with self._runner.lock:
             return super().to(*args, **kwargs)
 
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        "A tensor that a member never registered may be missing, as fastai's text Learners drop some."
+        with self._runner.lock:
+            state = copy(state_dict)
+            state.update(unregistered_tensors(self) | dict(state_dict))
+            return super().load_state_dict(state, *args, **kwargs)
+
     def get_extra_state(self) -> Tensor:
-        facts = [_FORMAT, self._trained, self._common_start, self._data_seed, self._data_epochs, self._folds]
+        # The folds share a column, since stored patches fix the shape.
+        facts = [_FORMAT, 2 * self._folds + self._trained, self._common_start, self._data_seed, self._data_epochs]
         return torch.tensor(facts).repeat(self.world_size, 1)
 
     def set_extra_state(self, state: Tensor) -> None:
         version, *facts = state[0].tolist()
-        if version not in (1, _FORMAT):
-            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads up to {_FORMAT}.")
+        if version != _FORMAT:
+            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads {_FORMAT}.")
         if len(state) != self.world_size:
             raise ValueError(f"The checkpoint holds {len(state)} members, and the ensemble has {self.world_size}.")
-        self._trained, self._common_start = map(bool, facts[:2])
-        self._data_seed, self._data_epochs, self._folds = (*facts[2:], 0)[:3]
+        self._folds, self._trained, self._common_start = facts[0] // 2, bool(facts[0] % 2), bool(facts[1])
+        self._data_seed, self._data_epochs = facts[2:]
 
     def extra_repr(self) -> str:
         return f"n={self.world_size}"
@@ -270,22 +279,16 @@ class DataParallelEnsembleModule(StackedMembers):
         return super().__getstate__() | {"_ranks": None, "_copies_other_ranks": False}
 
     def __getattr__(self, name: str) -> Any:
-        # fastai ends up here for each event that a callback lacks, so a miss must be quick.
-        for registry in (torch_internals.MODULES, torch_internals.PARAMETERS, torch_internals.BUFFERS):
-            if name in self.__dict__.get(registry, ()):
-                return self.__dict__[registry][name]
         if name == "reset" and hasattr(self.stacked, "reset"):
             return self._reset_members
         if name == torch_internals.DDP_IGNORED:
             raise RuntimeError(DDP_REFUSAL)
-        raise AttributeError(f"'DataParallelEnsembleModule' object has no attribute '{name}'")
+        return super().__getattr__(name)
 
     @torch.no_grad()
     def _reset_members(self) -> None:
         tree: Any = self.stacked
-        self._runner.lending(
-            self, lambda slots: for_each_member(slots, self._runner.attributes, lambda _: tree.reset())
-        )
+        self._runner.lending(self, lambda slots: for_each_member(slots, lambda _: tree.reset()))
 
     def _note_training(self, _: Tensor) -> None:
         if not self._trained:

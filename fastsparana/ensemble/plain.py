@@ -65,7 +65,7 @@ def _own_dls(dls: DataLoaders, callback: EnsembleCallback | None, members: Seque
     return own
 
 
-def plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> Learner:
+def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> Learner:
     "A Learner like `learn` for the plain `model`, which stands for `members`."
     splitter = learn.splitter
     splitter = splitter.args[0] if getattr(splitter, "func", None) is split_one_model else splitter
@@ -102,7 +102,7 @@ def member(
     i: int,  # Which member
 ) -> Learner:
     "A plain `Learner` over a copy of member `i`."
-    return plain_learner(self, ensemble_in(self, "member").member_model(i), [i])
+    return _plain_learner(self, ensemble_in(self, "member").member_model(i), [i])
 
 # %% ../../nbs/api/ensemble/plain.ipynb #14b85019
 @patch
@@ -115,7 +115,7 @@ def averaged(
     ensemble = ensemble_in(self, "averaged")
     chosen = ensemble.members_to_average(members)
     model = ensemble.averaged_model(chosen)
-    plain, callback = plain_learner(self, model, chosen), ensemble_callback_of(self)
+    plain, callback = _plain_learner(self, model, chosen), ensemble_callback_of(self)
     shares = callback.shares() if callback is not None and callback.has_sources else None
     loaders = [plain.dls.train] if shares is None else [shares[i].loader for i in chosen]
     recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 import fastsparana.ensemble.results  # noqa: F401  (adds Learner.member_history)
 from fastsparana.ensemble.callback import ensemble_callback_of, ensemble_in
-from fastsparana.ensemble.engine.batches import member_value
+from fastsparana.ensemble.engine.batches import unstack_members
 
 _MOST_IN_LEGEND = 12
 
@@ -47,11 +47,13 @@ def plot_members(
     return ax
 
 # %% ../../nbs/api/ensemble/plots.ipynb #95cd6748
-def _own_points(batches: Sequence[Any], member: int) -> tuple[Tensor, ...]:
-    x, *rest = (torch.cat([member_value(each, member) for each in field]).cpu() for field in zip(*batches, strict=True))
-    if len(rest) != 1 or x[0].numel() != 1 or rest[0][0].numel() != 1:
+def _points(batches: Sequence[Any], n: int) -> list[tuple[Tensor, ...]]:
+    "The inputs and the targets of each member."
+    fields = [zip(*(unstack_members(each, n) for each in field), strict=True) for field in zip(*batches, strict=True)]
+    points = [tuple(torch.cat(parts).cpu() for parts in own) for own in zip(*fields, strict=True)]
+    if [each[0].numel() for each in points[0]] != [1, 1]:
         raise ValueError("plot_member_fits draws models of one number in and one number out.")
-    return x, rest[0]
+    return points
 
 # %% ../../nbs/api/ensemble/plots.ipynb #8750942e
 @patch
@@ -63,7 +65,7 @@ def plot_member_fits(
     "Plot each member's fit on its own training data, with the fit of the averaged weights. For one input and one output."
     ensemble, callback = ensemble_in(self, "plot_member_fits"), ensemble_callback_of(self)
     batches = list(islice(self.dls.train if callback is None else callback.train_loader(), n_batches))
-    points = [_own_points(batches, i) for i in range(ensemble.world_size)]
+    points = _points(batches, ensemble.world_size)
     ax = ax or plt.subplots(layout="constrained")[1]
 
     def draw(model: torch.nn.Module, x: Tensor, **style: Any) -> None:

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/ensemble/ranks.ipynb #0f68b997
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,17 +17,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fastsparana.core.learner.dispatch import in_lr_find
-from fastsparana.core.overrides import override_attribute
+from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 
 # %% ../../nbs/api/ensemble/ranks.ipynb #3839c36f
-def gather_members(stack: Tensor) -> Tensor:
-    "The rows of every rank's `stack`, in the order of the ranks."
-    parts = [torch.empty_like(stack, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, stack.detach().contiguous())
-    return torch.cat(parts)
-
-
 def from_every_rank(own: Any) -> list[Any]:
     "The value of each rank, or just `own` if there is no process group."
     if not dist.is_initialized():
@@ -47,26 +39,37 @@ def compare_ranks(stacks: list[Tensor]) -> tuple[bool, bool]:
     return all(row == by_rank[0][0] for rows in by_rank for row in rows), all(each == by_rank[0] for each in by_rank)
 
 # %% ../../nbs/api/ensemble/ranks.ipynb #11201f6c
-def _has_own_files(learn: Any) -> bool:
-    # An export keeps these stand-ins, and lr_find keeps its file in a folder that is this process's own.
-    return learn.model.across_ranks and dist.get_rank() > 0 and not in_lr_find(learn)
-
-
-def _with_own_file(learn: Any, method: Any, file: Any, **kwargs: Any) -> Any:
-    is_renamed = _has_own_files(learn) and isinstance(file, str | Path)
-    return method(f"{file}.rank{dist.get_rank()}" if is_renamed else file, **kwargs)
-
-
-def _export_own_file(learn: Any, export: Any, fname: Any = "export.pkl", **kwargs: Any) -> Any:
-    own = Path(fname).with_stem(f"{Path(fname).stem}.rank{dist.get_rank()}") if _has_own_files(learn) else fname
-    return export(own, **kwargs)
-
-
 @contextmanager
-def as_a_single_process(learn: Any) -> Iterator[None]:
-    "Have fastai neither gather each batch's loss from all ranks, nor save on rank 0 alone. Each rank has its own files."
-    with ExitStack() as stack:
-        stack.callback(os.environ.update, {k: os.environ.pop(k) for k in ("WORLD_SIZE", "RANK") if k in os.environ})
-        for name, wrapper in {"save": _with_own_file, "load": _with_own_file, "export": _export_own_file}.items():
-            stack.enter_context(override_attribute(learn, name, partial(wrapper, learn, getattr(learn, name))))
+def as_a_single_process() -> Iterator[None]:
+    "Hide the variables that make fastai gather each batch's loss from all ranks, and save on rank 0 alone."
+    hidden = {name: os.environ.pop(name) for name in ("WORLD_SIZE", "RANK") if name in os.environ}
+    try:
         yield
+    finally:
+        os.environ.update(hidden)
+
+
+class OwnFilesCallback(ScopedCallback):
+    "Gives each rank files of its own. It stays on the Learner, as the ranks go on holding different members."
+
+    is_stored = False
+
+    def on_join(self) -> None:
+        for name, wrapper in {"save": _with_checkpoint, "load": _with_checkpoint, "export": _export}.items():
+            self.replace_on_learner(name, partial(wrapper, self.learn, getattr(self.learn, name)))
+
+
+def _suffix(learn: Any) -> str:
+    # lr_find keeps its file in a folder that is this process's own.
+    return f".rank{dist.get_rank()}" if dist.is_initialized() and dist.get_rank() and not in_lr_find(learn) else ""
+
+
+@as_a_single_process()
+def _with_checkpoint(learn: Any, method: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    is_renamed = _suffix(learn) and isinstance(file, str | Path)
+    return method(f"{file}{_suffix(learn)}" if is_renamed else file, *args, **kwargs)
+
+
+@as_a_single_process()
+def _export(learn: Any, export: Any, fname: Any = "export.pkl", *args: Any, **kwargs: Any) -> Any:
+    return export(Path(fname).with_stem(Path(fname).stem + _suffix(learn)), *args, **kwargs)

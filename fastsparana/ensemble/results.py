@@ -8,8 +8,8 @@ __all__ = []
 # %% ../../nbs/api/ensemble/results.ipynb #5fee3395
 import re
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import pandas as pd
 import torch
@@ -24,19 +24,17 @@ from fastsparana.averaging.soups import greedy_choice
 from fastsparana.core.learner.passes import side_pass, side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import members_first
-from fastsparana.ensemble.training.loaders import as_fastai_loader, as_for_validation, fingerprint, held_out_folds
+from fastsparana.ensemble.training.loaders import as_fastai_loader, fingerprint, held_out_folds, in_order
 from fastsparana.ensemble.training.loss import loss_of_one_model
 from fastsparana.ensemble.training.records import distinct_names
 
 # %% ../../nbs/api/ensemble/results.ipynb #50da43f9
 @contextmanager
-def _adapted(learn: Learner, user: str) -> Iterator[EnsembleCallback]:
+def _adapted(learn: Learner, user: str) -> Iterator[Any]:
     "The `EnsembleCallback` of `learn`, which a bare Learner has only inside the block."
     ensemble_in(learn, user)
-    with ExitStack() as stack:
-        if ensemble_callback_of(learn) is None:
-            stack.enter_context(learn.added_cbs(EnsembleCallback()))
-        yield cast(EnsembleCallback, ensemble_callback_of(learn))
+    with learn.added_cbs([] if ensemble_callback_of(learn) else [EnsembleCallback()]):
+        yield ensemble_callback_of(learn)
 
 
 _LOWER_IS_BETTER = "loss|error|mse|mae|msle|mape|rmspe|nll|brier|perplexity"
@@ -60,12 +58,11 @@ def _best_first(scores: pd.DataFrame, monitor: str, maximize: bool | None) -> tu
 @patch
 def member_history(self: Learner) -> pd.DataFrame:
     "A row for each epoch of the last fit and each member, with its mean training loss, validation loss and metrics."
-    n, callback = ensemble_in(self, "member_history").world_size, ensemble_callback_of(self)
-    if callback is None or not callback.epoch_records():
+    with _adapted(self, "member_history") as callback:
+        records = callback.epoch_records()
+    if not records:
         raise ValueError("There is no history yet. Fit a Learner that has an EnsembleCallback first.")
-    settings = callback.hyperparameters()
-    rows = [{"epoch": epoch, "member": range(n)} | settings | each for epoch, each in callback.epoch_records()]
-    return pd.concat(map(pd.DataFrame, rows), ignore_index=True)
+    return pd.concat(map(pd.DataFrame, records), ignore_index=True)
 
 # %% ../../nbs/api/ensemble/results.ipynb #c86c533e
 @patch
@@ -155,19 +152,14 @@ def disagreement(
     return live.float().var(1, correction=0).reshape(len(live), -1).mean(1).sqrt()
 
 # %% ../../nbs/api/ensemble/results.ipynb #d9994104
-@contextmanager
-def _training_items(learn: Learner) -> Iterator[Any]:
-    "A loader of the training set in order, with the transforms of validation."
-    train = as_fastai_loader(learn.dls.train)
-    if not learn.model.kept_to_folds(fingerprint(train)):
+def _training_items(learn: Learner) -> AbstractContextManager[Any]:
+    if not learn.model.kept_to_folds(fingerprint(learn.dls.train)):
         raise ValueError(
             "These members may have learnt from their held-out folds: they were averaged, or trained without folds or on "
             "other rows, such as another random split. If that earlier data has no row of this, start a new ensemble "
             "from them with DataParallelEnsembleModule.from_models."
         )
-    loader = train.new(shuffle=False, drop_last=False)
-    with as_for_validation(loader):
-        yield loader
+    return in_order(learn.dls.train)
 
 # %% ../../nbs/api/ensemble/results.ipynb #cd79dd31
 @patch

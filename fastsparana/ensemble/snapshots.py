@@ -23,20 +23,19 @@ from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import optimized_parameters, saved_state, shadows
 from fastsparana.core.overrides import override_forward
-from fastsparana.ensemble.engine.batches import map_tensors, member_outputs, stack_members
+from fastsparana.ensemble.engine.batches import map_tensors, stack_members, unstack_members
 from fastsparana.ensemble.engine.slots import Slots
 from fastsparana.ensemble.engine.stacking import copy_with
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.training.loss import loss_of_one_model
-from fastsparana.ensemble.training.predictions import mean_prediction
+from fastsparana.ensemble.training.records import mean_prediction
 
 # %% ../../nbs/api/ensemble/snapshots.ipynb #b61b15d0
 def _unshared(model: nn.Module) -> nn.Module:
     "A copy of the modules of `model` over the same storage, so that no other thread meets a snapshot in them."
     # Hooks must fire on the model itself, and an ensemble makes other threads wait.
-    if not isinstance(model, DataParallelEnsembleModule) and not any(
-        map(torch_internals.forward_hooks, model.modules())
-    ):
+    has_hooks = any(map(torch_internals.forward_hooks, model.modules()))
+    if not has_hooks and not isinstance(model, DataParallelEnsembleModule):
         with suppress(TypeError, RuntimeError):  # what `deepcopy` raises for a lock or a file, say
             return copy_with(model, lambda _, tensor: tensor.detach())
     return model
@@ -50,10 +49,8 @@ def _outputs_of(snapshots: list[dict[str, Tensor]], model: nn.Module, forward: C
 
         def run_each() -> None:
             for snapshot in snapshots:
-                stored = [snapshot.get(names.get(id(t), ""), t).to(t).detach() for t in slots.tensors]
-                slots.put(
-                    [new.requires_grad_(own.requires_grad) for new, own in zip(stored, slots.tensors, strict=True)]
-                )
+                pairs = [(snapshot.get(names.get(id(own), ""), own), own) for own in slots.tensors]
+                slots.put([stored.to(own).detach().requires_grad_(own.requires_grad) for stored, own in pairs])
                 outputs.append(forward())
             slots.put(slots.tensors)
 
@@ -65,6 +62,7 @@ class FGECallback(ScopedCallback):
     "Cycle the learning rate, snapshot the weights at each low point, and predict with all snapshots."
 
     order = orders.SNAPSHOTS
+    _last_model: nn.Module | None = None  # whose snapshots these are, between two Learners
 
     def __init__(
         self,
@@ -98,17 +96,19 @@ class FGECallback(ScopedCallback):
         return self._kept
 
     def on_join(self) -> None:
-        self.replace_on_learner("export", self._export)
-        self.replace_on_learner("save", partial(self._save, self.learn.save))
-        self.replace_on_learner("load", partial(self._load, self.learn.load))
+        if self._last_model not in (None, self.learn.model):
+            self._kept, self._counts = [], {}
+        self._last_model = None
+        for name in ("export", "save", "load"):
+            self.replace_on_learner(name, partial(getattr(self, f"_{name}"), getattr(self.learn, name)))
 
     def on_leave(self) -> None:
-        self._kept = self.snapshots
+        self._kept, self._last_model = self.snapshots, self.learn.model
 
-    def _export(self, *args: Any, **kwargs: Any) -> Any:
+    def _export(self, export: Any, *args: Any, **kwargs: Any) -> Any:
         # An export drops the optimizer, which holds the snapshots of a loaded checkpoint.
         self._kept = self.snapshots
-        return type(self.learn).export(self.learn, *args, **kwargs)
+        return export(*args, **kwargs)
 
     def _save(self, save: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
         self._counts[str(file)] = len(self.snapshots)
@@ -180,26 +180,19 @@ class FGECallback(ScopedCallback):
         model, snapshots = unwrapped(self.learn.model), self.snapshots
         with ExitStack() as stack:
             if snapshots:
-                predict = partial(self._predict, snapshots, model, _unshared(model), threading.get_ident())
+                predict = partial(self._predict, snapshots, _unshared(model), threading.get_ident())
                 stack.enter_context(override_forward(model, predict))
             yield
 
     def _predict(
-        self,
-        snapshots: list[dict[str, Tensor]],
-        model: nn.Module,
-        stand_in: nn.Module,
-        thread: int,
-        forward: Callable[..., Any],
-        *inputs: Any,
-        **keywords: Any,
+        self, snapshots: list[dict[str, Tensor]], stand_in: nn.Module, thread: int, forward: Any, /, *xs: Any, **kw: Any
     ) -> Any:
         if threading.get_ident() != thread:  # Another thread calls the model itself, and not the Learner.
-            return forward(*inputs, **keywords)
+            return forward(*xs, **kw)
+        model, loss_func = unwrapped(self.learn.model), loss_of_one_model(self.learn.loss_func)
         call = forward if stand_in is model else stand_in.forward
-        outputs = _outputs_of(snapshots, stand_in, lambda: call(*map_tensors(torch.clone, inputs), **keywords))
-        loss_func = loss_of_one_model(self.learn.loss_func)
+        outputs = _outputs_of(snapshots, stand_in, lambda: call(*map_tensors(torch.clone, xs), **kw))
         if not isinstance(model, DataParallelEnsembleModule):
             return mean_prediction(stack_members(outputs, Tensor), loss_func)
-        by_member = zip(*(member_outputs(output, model.world_size) for output in outputs), strict=True)
+        by_member = zip(*(unstack_members(output, model.world_size, Tensor) for output in outputs), strict=True)
         return stack_members([mean_prediction(stack_members(each, Tensor), loss_func) for each in by_member], Tensor)

@@ -5,13 +5,14 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
-from fastai.basics import set_seed
+from fastai.basics import load_learner, set_seed
 from fastai.callback.all import EarlyStoppingCallback, SaveModelCallback
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastsparana.distributed.context  # noqa: F401
 from fastsparana.ensemble.averaging import AvgGradientsCallback, AvgWeightsCallback
+from fastsparana.ensemble.snapshots import FGECallback
 from fastsparana.sparse.layers import SparseLinear
 from tests.ensemble.support import make_dls, mlp, normed_mlp, together
 
@@ -64,10 +65,25 @@ def run(name, members):
         return {"state": learn.model.gathered().state_dict(), "calls": calls, "log": list(learn.recorder.values[-1])}
 
 
+def files_after_the_block(rank):
+    """This rank's weights, and those that it gets back from a checkpoint and from an export."""
+    set_seed(rank)
+    learn = together(make_dls(exportable=True), n=2, cbs=FGECallback(cycle=1))
+    with learn.distributed_ctx():
+        learn.fit(1)
+    trained = learn.model.stacked[0].weight.detach().clone()
+    learn.save("members")
+    learn.export()
+    learn.model.stacked[0].weight.data.zero_()
+    exported = load_learner("export.rank1.pkl" if rank else "export.pkl")
+    return [trained, *(each.model.stacked[0].weight.detach() for each in (learn.load("members"), exported))]
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     rank = dist.get_rank()
     results = {name: run(name, slice(4 * rank, 4 * rank + 4)) for name in SCENARIOS}
+    results["files"] = files_after_the_block(rank)
     try:
         DistributedDataParallel(together(make_dls()).model)
     except RuntimeError as error:

@@ -8,7 +8,7 @@ from fastcore.basics import noop
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fastsparana.ensemble.engine.batches import member_value
+from fastsparana.ensemble.engine.batches import unstack_members
 from fastsparana.ensemble.learner import ensemble_learner
 
 
@@ -141,5 +141,6 @@ class SeenBatches(Callback):
         self.seen.append([[] for _ in range(self.model.world_size)])
 
     def before_batch(self):
+        fields = [unstack_members(each, self.model.world_size) for each in (*self.xb, *self.yb)]
         for i, batches in enumerate(self.seen[-1]):
-            batches.append(tuple(member_value(each, i) for each in (*self.xb, *self.yb)))
+            batches.append(tuple(each[i] for each in fields))

@@ -1,12 +1,13 @@
 """No leak into out-of-fold results, and no wrong choice of member or snapshot."""
 
+import random
 from functools import partial
 
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import SGD, CategoryBlock, Datasets, accuracy, top_k_accuracy
+from fastai.basics import SGD, CategoryBlock, Datasets, Transform, accuracy, top_k_accuracy
 from fastai.callback.all import MixUp, SaveModelCallback
 from fastai.layers import ConvLayer
 from fastai.tabular.all import TabularDataLoaders, tabular_learner
@@ -61,6 +62,25 @@ def test_folds_of_a_checkpoint_are_refused_beside_rows_in_another_order():
     assert folds(table).load("folds").oof_scores().equals(learn.oof_scores())
     with pytest.raises(ValueError, match="other rows"):
         folds(table[::-1]).load("folds").oof_scores()
+
+
+class Shrinks(Transform):
+    def __init__(self, factor):
+        self.factor = factor
+
+    def encodes(self, x):
+        return x * self.factor if x.is_floating_point() else x
+
+
+def test_folds_outlast_other_transforms_and_rare_augmentation():
+    rows = make_dls().train_ds
+    getters = [lambda i: rows[i][0] * (-1 if random.random() < 0.02 else 1), lambda i: rows[i][1]]
+    sets = Datasets(range(48), getters, splits=[range(40), range(40, 48)])
+    learn = together(sets.dataloaders(bs=8, num_workers=0), data="kfold")
+    for factor in (0.25, 0.5, 0.75, 1):
+        learn.dls = sets.dataloaders(bs=8, num_workers=0, after_item=Shrinks(factor))
+        learn.fit(1)
+        assert len(learn.oof_preds()[0]) == 40
 
 
 def test_a_member_trains_on_without_its_held_out_fold():
@@ -131,6 +151,15 @@ def test_the_restored_best_epoch_predicts_with_the_snapshots_that_it_had():
     learn.fit(3, 0.01, cbs=SaveModelCallback(comp=lambda new, best: learn.epoch == 1))
     best = learn.recorder.values[1][1]
     assert len(learn.fge.snapshots) == 2 and learn.validate()[0] == pytest.approx(best)
+
+
+def test_snapshots_follow_the_callback_only_to_a_learner_of_their_model():
+    dls, fge = make_dls(), FGECallback(cycle=1)
+    first, other = alone(dls, mlp(), cbs=fge), alone(dls, mlp())
+    first.fit(2, 0.03)
+    with_snapshots, without = first.get_preds()[0], other.get_preds()[0]
+    torch.testing.assert_close(alone(dls, first.model, cbs=fge).get_preds()[0], with_snapshots)
+    torch.testing.assert_close(other.add_cb(fge).get_preds()[0], without)
 
 
 def test_unet_members_use_their_own_skip_connections():

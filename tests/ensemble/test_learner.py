@@ -311,3 +311,4 @@ def test_settings_reach_the_loss_of_one_model():
     learn = together(make_dls(), loss_func=loss_func)
     learn.loss_func.thresh = 0.2
     assert loss_func.thresh == learn.loss_func.thresh == 0.2
+    assert learn.loss_func.func is loss_func.func

@@ -75,6 +75,21 @@ def test_recurrent_state_goes_in_and_comes_out():
     assert model.backend.startswith("vmap")
 
 
+class Output(dict):
+    logits = property(lambda self: self["logits"])
+
+
+class Named(nn.Linear):
+    def forward(self, x):
+        return Output(logits=super().forward(x))
+
+
+@pytest.mark.parametrize("backend", ["auto", "loop"])
+def test_a_dictionary_of_outputs_keeps_its_class(backend):
+    (model, members), x = ensemble_and_members(lambda: Named(6, 3), backend=backend), torch.randn(5, 6)
+    torch.testing.assert_close(model(x).logits[:, 1], members[1](x).logits)
+
+
 class Awkward(nn.Module):
     def __init__(self, habit):
         super().__init__()

@@ -40,7 +40,13 @@ def test_ranks_communicate_only_to_average(ranks):
     for name, n_averages in {"weights": 2, "gradients": 4}.items():
         calls = ranks[0][name]["calls"]
         assert [call for call in calls if call[0] == "all_reduce"] == [one_sum] * n_averages
-        assert sum(call[0] == "all_gather" for call in calls) == 2 + 2  # epoch lengths, and each epoch's log
+        assert sum(call[0] == "all_gather_object" for call in calls) == 2 + 2  # epoch lengths, and each epoch's log
+
+
+def test_each_rank_keeps_its_own_files_after_the_block(ranks):
+    assert not torch.equal(ranks[0]["files"][0], ranks[1]["files"][0])
+    for trained, loaded, exported in (each["files"] for each in ranks):
+        assert torch.equal(loaded, trained) and torch.equal(exported, trained)
 
 
 def test_distributed_data_parallel_is_refused(ranks):

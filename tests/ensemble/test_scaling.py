@@ -9,6 +9,7 @@ from fastai.callback.all import GradientAccumulation, GradientClip, MixedPrecisi
 from torch import nn
 
 from fastsparana.core.members import skipped_members
+from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.callback import EnsembleCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.pruning.penalty import L1Callback
@@ -79,6 +80,15 @@ def test_each_member_has_the_loss_scale_that_it_would_have_alone(case, backend):
     assert {(1, 2), (2,)} <= set(skips) and skipped_members(learn.model) == ()
     for member, model in zip(learn.model.models(), models, strict=True):
         assert_same_weights(member, model)
+
+
+def test_a_member_that_skips_its_step_still_takes_the_average():
+    models, apart = [Limited(1e9), Limited(0.0)], []
+    watch = Callback(after_step=lambda cb: apart.append(skipped_members(cb.model) and not cb.model.members_equal()))
+    cbs = [ScaledOnCPU(), AvgWeightsCallback(sync_start=False), watch]
+    with pytest.warns(UserWarning, match="same weights"):
+        together(make_dls(), iter(models).__next__, 2, cbs=cbs, opt_func=SGD).fit(1, 0.02)
+    assert apart == [False] * 6
 
 
 def test_a_penalty_on_hidden_activations_keeps_its_strength():

@@ -1,5 +1,6 @@
 """Each member's weights against the same model trained alone."""
 
+from copy import deepcopy
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from fastai.callback.all import (
     TerminateOnNaNCallback,
 )
 from fastai.optimizer import SGD, Adam, Lamb, Larc, Optimizer, OptimWrapper
+from fastai.text.learner import clean_raw_keys
 from fastai.text.models import AWD_LSTM, awd_lstm_clas_config, get_text_classifier
 from torch import nn
 
@@ -209,3 +211,9 @@ def test_fastais_text_classifier():
     for each in (learn, solo):
         each.fit(2, 0.05)
     assert_same_weights(learn.model.member_model(1), solo.model)
+    checkpoint = clean_raw_keys(deepcopy(learn.model.state_dict()))  # as a text Learner loads it
+    learn.fit(1, 0.05)
+    learn.model.load_state_dict(checkpoint)
+    torch.testing.assert_close(
+        dict(learn.model.member_model(1).named_parameters()), dict(solo.model.named_parameters())
+    )

@@ -22,17 +22,22 @@ from fastsparana.ensemble.engine.batches import (
     MemberBatch,
     leaves,
     map_tensors,
-    member_value,
     members_first,
     plain,
     stack_members,
+    unstack_members,
     vmap_members,
 )
 from fastsparana.ensemble.engine.rules import BatchingRules
 from fastsparana.ensemble.engine.slots import Slots, Snapshot
-from fastsparana.ensemble.engine.stacking import Attributes, set_attribute
 
+Inputs = dict[int | str, Any]  # the arguments of a call, by position or by keyword
 LARGE_WEIGHT = 30_000  # entries in one member
+
+
+def call_tree(slots: Slots, inputs: Inputs) -> Any:
+    keywords = {key: value for key, value in inputs.items() if isinstance(key, str)}
+    return slots.root(*(value for key, value in inputs.items() if key not in keywords), **keywords)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #6a5c89f6
 _ELEMENTWISE_NAMES = """
@@ -70,9 +75,12 @@ def _restore_unchanged(slots: Slots, tensors: Sequence[Tensor]) -> None:
         raise NotImplementedError(f"forward changes the attribute {f'{path}.{name}'.lstrip('.')}")
 
 
-def run_perceptron(slots: Slots, x: Tensor, n: int) -> Tensor:
+def run_perceptron(slots: Slots, inputs: Inputs) -> Tensor:
     "The members' outputs for a `(batch, features)` matrix or a `MemberBatch` of them. Raises if that cannot be done."
-    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(n, -1, -1)
+    x = inputs.get(0)
+    if len(inputs) != 1 or not isinstance(x, Tensor) or plain(x).ndim != 2 + isinstance(x, MemberBatch):
+        raise NotImplementedError("the input is not one matrix")
+    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(len(slots.attributes), -1, -1)
     x = x.clone(memory_format=torch.contiguous_format)
     with _Perceptron(x, slots.tensors) as perceptron:
         output = slots.root(x)
@@ -82,8 +90,14 @@ def run_perceptron(slots: Slots, x: Tensor, n: int) -> Tensor:
     return output.permute(2, 0, 1)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #bb369d17
-def run_vmap(slots: Slots, inputs: Any, with_rules: bool) -> Any:
-    "The members' outputs for `inputs`, a pair of arguments and keywords. Raises if the model cannot be batched."
+def run_vmap(slots: Slots, inputs: Inputs, with_rules: bool, copy_for_each: bool = False) -> Any:
+    "The members' outputs. With `copy_for_each`, each may overwrite a shared input. Raises if they cannot be batched."
+    n = len(slots.attributes)
+
+    def copied(tensor: Tensor) -> Tensor:
+        if not copy_for_each or isinstance(tensor, MemberBatch) or tensor.ndim == 0:
+            return tensor.clone()
+        return stack_members([tensor] * n)
 
     def forward(tensors: Sequence[Tensor], own_inputs: Any) -> Any:
         autocast = torch.is_autocast_enabled(slots.tensors[0].device.type)
@@ -95,26 +109,20 @@ def run_vmap(slots: Slots, inputs: Any, with_rules: bool) -> Any:
 
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        output = vmap_members(forward, slots.tensors, inputs, len(slots.tensors[0]))
+        output = vmap_members(forward, slots.tensors, map_tensors(copied, inputs), n)
     return map_tensors(members_first, output)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #5643e53b
-class _Rows(torch.autograd.Function):
-    "`unbind` whose rows may get sparse gradients."
+class _DenseGradient(torch.autograd.Function):
+    "The identity, before which a sparse gradient becomes one that can be stacked."
 
     @staticmethod
-    def forward(ctx: Any, stack: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.blank = partial(torch.zeros, stack.shape, dtype=stack.dtype, device=stack.device)
-        return tuple(stack.data[i] for i in range(len(stack)))
+    def forward(ctx: Any, row: Tensor) -> Tensor:
+        return row.data
 
     @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Tensor:
-        total = ctx.blank()
-        for row, gradient in zip(total, gradients, strict=True):
-            if gradient is not None:
-                row.add_(gradient)
-        return total
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.to_dense()
 
 
 def _add_gradient(stack: Tensor, member: int, row: Tensor) -> None:
@@ -141,7 +149,7 @@ def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]
         if is_large and not (torch_internals.tensor_hooks(stack) or torch_internals.post_accumulate_grad_hooks(stack)):
             return _accumulating_rows(stack)
         if id(stack) in tables:
-            return _Rows.apply(stack)
+            return [_DenseGradient.apply(row) for row in stack.unbind()]
         if stack.requires_grad or not stack.is_floating_point():
             return stack.unbind()
         # Views share one version counter, so one member's update of a buffer would invalidate the graphs of the others.
@@ -150,29 +158,19 @@ def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]
     return list(zip(*map(rows, slots.tensors), strict=True))
 
 
-def _lend(slots: Slots, member: int, tensors: Sequence[Tensor], attributes: Attributes) -> None:
-    slots.put(tensors)
-    vars(slots.model)["running_member"] = member
-    for (path, name), value in attributes.items():
-        set_attribute(slots.modules[path], name, value)
-
-
 def for_each_member(
-    slots: Slots,
-    attributes: list[Attributes],
-    work: Callable[[int], Any],
-    rows: Sequence[Sequence[Tensor]] | None = None,
+    slots: Slots, work: Callable[[int], Any], rows: Sequence[Sequence[Tensor]] | None = None
 ) -> list[Any]:
     "`work(i)` while the tree is lent to member `i`. What that changes in buffers and attributes is kept for the member."
     rows = _rows_of(slots) if rows is None else rows
     results, replaced = [], []
-    for member, (tensors, own) in enumerate(zip(rows, attributes, strict=True)):
-        _lend(slots, member, tensors, own)
+    for member, (tensors, own) in enumerate(zip(rows, slots.attributes, strict=True)):
+        slots.lend(member, tensors)
         results.append(work(member))
         replaced.append(slots.reassigned(tensors))
         changes = slots.restore()
         as_in_tree = {key: value for key, value in own.items() if vars(slots.modules[key[0]]).get(key[1]) is value}
-        attributes[member] = as_in_tree | changes
+        slots.attributes[member] = as_in_tree | changes
     if any(replaced):
         for at in {at for each in replaced for at in each} & slots.buffers:
             slots.tensors[at] = torch.stack([new.get(at, old[at]) for new, old in zip(replaced, rows, strict=False)])
@@ -180,22 +178,16 @@ def for_each_member(
     return results
 
 
-def member_inputs(inputs: Any, member: int) -> Any:
-    "One member's own copy of a pair of arguments and keywords."
-    args, kwargs = inputs
-    own = [member_value(each, member) for each in args], {name: member_value(v, member) for name, v in kwargs.items()}
-    return map_tensors(torch.clone, own)
+def member_inputs(slots: Slots, inputs: Inputs) -> Callable[[int], Inputs]:
+    "What gives a member its own copy of its inputs."
+    unstacked = {key: unstack_members(value, len(slots.attributes)) for key, value in inputs.items()}
+    return lambda member: {key: map_tensors(torch.clone, values[member]) for key, values in unstacked.items()}
 
 
-def call_tree(slots: Slots, inputs: Any) -> Any:
-    return slots.root(*inputs[0], **inputs[1])
-
-
-def run_loop(slots: Slots, attributes: list[Attributes], inputs: Any, accumulate: bool = False) -> Any:
+def run_loop(slots: Slots, inputs: Inputs, accumulate: bool = False) -> Any:
     "The members' outputs, one after another. With `accumulate`, large weights get gradients from `backward` alone."
-    rows = _rows_of(slots, accumulate)
-    outputs = for_each_member(slots, attributes, lambda i: call_tree(slots, member_inputs(inputs, i)), rows)
-    return stack_members(outputs, Tensor)
+    inputs_of, rows = member_inputs(slots, inputs), _rows_of(slots, accumulate)
+    return stack_members(for_each_member(slots, lambda member: call_tree(slots, inputs_of(member)), rows), Tensor)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #3f13b1f1
 class _MemberGraph(torch.autograd.Function):
@@ -211,24 +203,26 @@ class _MemberGraph(torch.autograd.Function):
         return None, None, None, *(tensor.grad if tensor.requires_grad else None for tensor in tensors)
 
 
-def run_recomputing_loop(
-    slots: Slots, attributes: list[Attributes], inputs: Any, lock: AbstractContextManager[Any]
-) -> Any:
+def run_recomputing_loop(slots: Slots, inputs: Inputs, lock: AbstractContextManager[Any]) -> Any:
     "`run_loop` for a model that runs part of its forward pass again in the backward pass."
-    rows = _rows_of(slots)
+    inputs_of, rows = member_inputs(slots, inputs), _rows_of(slots)
     detached = [[t.detach().requires_grad_() if t.requires_grad else t for t in row] for row in rows]
 
     def as_member(member: int, work: Callable[[], None]) -> None:
+        def lent() -> None:
+            slots.lend(member, detached[member])
+            work()
+            slots.restore()
+
         with lock:
             slots.snapshot = Snapshot(slots.modules)
-            lend = partial(_lend, slots, member, detached[member], attributes[member])
-            slots.guarded(lambda: [step() for step in (lend, work, slots.restore)])
+            slots.guarded(lent)
 
     def forward(member: int) -> Any:
-        output = call_tree(slots, member_inputs(inputs, member))
+        output = call_tree(slots, inputs_of(member))
         tracked = [t for t in leaves(output) if isinstance(t, Tensor) and t.requires_grad]
         again = partial(as_member, member)
         hidden = iter(_MemberGraph.apply(again, tracked, detached[member], *rows[member]) if tracked else ())
         return map_tensors(lambda t: next(hidden) if t.requires_grad else t, output)
 
-    return stack_members(for_each_member(slots, attributes, forward, detached), Tensor)
+    return stack_members(for_each_member(slots, forward, detached), Tensor)

@@ -7,11 +7,11 @@ __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/batches.ipynb #111c7c56
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from copy import copy
+from functools import cache
 from typing import Any
 
 import torch
-from fastcore.basics import fastuple
 from torch import Tensor
 
 from fastsparana.core import torch_internals
@@ -39,7 +39,10 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value, *others)
     if isinstance(value, dict):
-        return {key: map_tensors(function, each, *(other[key] for other in others)) for key, each in value.items()}
+        result = copy(value)  # of the same class, such as a transformer's output
+        for key, each in value.items():
+            result[key] = map_tensors(function, each, *(other[key] for other in others))
+        return result
     if isinstance(value, list | tuple):
         mapped = [map_tensors(function, *each) for each in zip(value, *others, strict=True)]
         return getattr(value, "_make", type(value))(mapped)
@@ -79,6 +82,18 @@ def stack_members(values: Sequence[Any], kind: type[Tensor] = MemberBatch) -> An
     return map_tensors(lambda *each: members_first(torch.stack([plain(t) for t in each])).as_subclass(kind), *values)
 
 
+def unstack_members(value: Any, n: int, kind: type[Tensor] = MemberBatch) -> list[Any]:
+    "What each member has of an input or a target or, if `kind` is `Tensor`, of the ensemble's output."
+    if holds_one_each(value) if kind is MemberBatch else isinstance(value, PerMember):
+        return list(value)
+    rows = {id(t): members_first(t).contiguous().unbind() for t in leaves(value) if isinstance(t, kind)}
+
+    def of_member(member: int) -> Any:
+        return map_tensors(lambda t: rows[id(t)][member] if id(t) in rows else t, value)
+
+    return [of_member(member) for member in range(n)] if rows else [value] * n
+
+
 def check_count(value: Any, n: int, what: str) -> None:
     "Raise unless `value` is shared, or has an entry for each of `n` members."
     if isinstance(value, MemberBatch) and value.shape[min(1, value.ndim - 1)] != n:
@@ -90,47 +105,8 @@ def check_count(value: Any, n: int, what: str) -> None:
         )
 
 
-def one_each_marked(value: Any) -> Any:
-    "`value` as a `PerMember` if it is a tuple with an entry for each member, which takes a look at every entry to tell."
-    return PerMember(value) if type(value) is tuple and holds_one_each(value) else value
-
-
 def stacked_if_tuple(value: Any) -> Any:
     return stack_members(value) if type(value) is tuple and holds_one_each(value) else value
-
-# %% ../../../nbs/api/ensemble/engine/batches.ipynb #009e7edb
-def member_value(value: Any, member: int) -> Any:
-    "What one member gets of an input or a target."
-    if holds_one_each(value):
-        return value[member]
-    return map_tensors(lambda t: members_first(t)[member] if isinstance(t, MemberBatch) else t, value)
-
-
-def member_outputs(output: Any, n: int) -> list[Any]:
-    "The output of each member, from the ensemble's."
-    if isinstance(output, PerMember):
-        return list(output)
-    rows = {id(t): members_first(t).contiguous().unbind() for t in leaves(output) if isinstance(t, Tensor)}
-
-    def of_member(member: int) -> Any:
-        return map_tensors(lambda t: rows[id(t)][member], output)
-
-    return [of_member(member) for member in range(n)]
-
-# %% ../../../nbs/api/ensemble/engine/batches.ipynb #f45f555a
-def marker_of(value: Any) -> Callable[[Any], Any] | None:
-    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
-    if isinstance(next(leaves(value), None), MemberBatch):
-        return partial(map_tensors, as_member_batch)
-    return type(value) if isinstance(value, fastuple) else None
-
-
-def marked_again(values: Sequence[Any], markers: list[Any]) -> tuple[Any, ...]:
-    if not any(markers):
-        return tuple(values)
-    if len(values) != len(markers):
-        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
-    return tuple(value if mark is None else mark(value) for value, mark in zip(values, markers, strict=True))
 
 # %% ../../../nbs/api/ensemble/engine/batches.ipynb #0c9ba0bc
 @cache

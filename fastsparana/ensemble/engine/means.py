@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from fastsparana.core import torch_internals
 from fastsparana.core.members import finite_members, per_member
 from fastsparana.core.weights import SparseWeights, Weight, weights_of
-from fastsparana.ensemble.ranks import gather_members
 
 # %% ../../../nbs/api/ensemble/engine/means.ipynb #05ed118c
 _compared: WeakKeyDictionary[SparseWeights, tuple[list[Tensor], Any, bool]] = WeakKeyDictionary()
@@ -93,10 +92,15 @@ class MemberMean:
         value = value * self._masks[id(stack)] if id(stack) in self._masks else value
         stack.copy_(value if self._surely_all_alive else torch.where(per_member(self.alive, stack), value, stack))
 
+    def equalize(self, stacks: Sequence[Tensor], owners: Sequence[Tensor] | None = None) -> None:
+        "`assign` each stack its mean. By default each is its own owner."
+        for stack, mean in zip(stacks, self(owners or stacks, stacks), strict=True):
+            self.assign(stack, mean)
+
     @cached_property
     def _live_rows(self) -> Tensor:
         "The one wait that a function needs: the number of rows that it gets must be known."
-        return (gather_members(self.alive.to(torch.uint8)) if self.across_ranks else self.alive).nonzero().flatten()
+        return (_gather_members(self.alive.to(torch.uint8)) if self.across_ranks else self.alive).nonzero().flatten()
 
     def through(self, function: Any, parameter: Tensor) -> Tensor:
         "`function` of the rows of all live members, dense if their patterns differ, laid out as `parameter`."
@@ -104,7 +108,7 @@ class MemberMean:
         stack = parameter.detach()
         if places is not None and shape is not None:
             stack = stack.new_zeros(len(stack), shape[0] * shape[1]).scatter_(1, places, stack).view(-1, *shape)
-        stack = gather_members(stack) if self.across_ranks else stack
+        stack = _gather_members(stack) if self.across_ranks else stack
         rows = stack[self._live_rows]
         result = function(rows)
         if not isinstance(result, Tensor) or result.shape not in (rows.shape, rows.shape[1:]):
@@ -116,6 +120,12 @@ class MemberMean:
         everyone = stack.index_put((self._live_rows,), result.to(stack.dtype))
         own = everyone.chunk(dist.get_world_size())[dist.get_rank()] if self.across_ranks else everyone
         return own if places is None else own.flatten(1).gather(1, places)
+
+
+def _gather_members(stack: Tensor) -> Tensor:
+    parts = [torch.empty_like(stack, memory_format=torch.contiguous_format) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, stack.contiguous())
+    return torch.cat(parts)
 
 
 def _sum_over_ranks(tensors: list[Tensor]) -> list[Tensor]:

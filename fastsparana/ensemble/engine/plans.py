@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../../nbs/api/ensemble/engine/plans.ipynb #316902e9
 import inspect
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -15,11 +16,11 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastsparana.ensemble.engine.backends import LARGE_WEIGHT, call_tree, member_inputs
+from fastsparana.ensemble.engine.backends import LARGE_WEIGHT, Inputs, call_tree, member_inputs
 from fastsparana.ensemble.engine.batches import leaves
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
-from fastsparana.ensemble.engine.slots import Rollback, Slots
+from fastsparana.ensemble.engine.slots import Slots
 
 # Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
 _MEAN_ACTIVATION_LIMIT = 24_000
@@ -35,18 +36,15 @@ class Plan:
 
     loop_reason: str | None = None
     with_rules: bool = False  # whether the model calls something that `vmap` needs help with
-    perceptron: bool = True  # until an attempt to run it as one fails
     recomputes: bool = False  # whether it uses activation checkpointing
-    copy_inputs: bool = False  # whether each member needs its own copy of a shared input
-    worked: bool = False  # whether the members have run in this way
-    failed: bool = False  # whether the loop is only for want of a way to batch
+    way: str | None = "bmm"  # how to batch: "bmm", "vmap", "copies" (of a shared input), or None if all have failed
+    worked: bool = False  # whether the members have run batched
 
     def fall_back(self, error: Exception) -> None:
         "Move on to the next slower way, after `error` ended an attempt."
-        if self.copy_inputs:
-            self.failed = True
+        if self.way == "copies":
             self.loop_reason = f"vmap cannot batch this model ({str(error).partition('. ')[0].strip()})"
-        self.copy_inputs, self.perceptron = not self.perceptron, False
+        self.way = {"bmm": "vmap", "vmap": "copies"}.get(self.way or "")
 
 
 class Tally(TorchFunctionMode):
@@ -83,35 +81,29 @@ class Tally(TorchFunctionMode):
         return False
 
 
-def _mean(counts: list[int]) -> float:
-    return sum(counts) / max(len(counts), 1)
-
-
 def _is_large_weight(stack: Tensor) -> bool:
     size = stack[0].numel() if stack.requires_grad else 0
     return size > _WEIGHT_LIMIT or (size >= LARGE_WEIGHT and stack.nbytes > _STACK_BYTES_LIMIT)
 
 
-def make_plan(slots: Slots, inputs: Any, weigh_cost: bool) -> Plan:
-    "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching."
-    undo, tally = Rollback(slots), Tally()
-    first = [tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors]
-    own = member_inputs(inputs, 0)
+def make_plan(slots: Slots, inputs: Inputs, weigh_cost: bool) -> Plan:
+    "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching. Call it in `guarded`."
+    undo, own = slots.rollback(), member_inputs(slots, inputs)(0)
+    slots.put([tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors])
     try:
-        slots.put(first)
-        with tally:
+        with Tally() as tally:
             call_tree(slots, own)
     finally:
         undo()
     plan = tally.plan
     if plan.recomputes:
         plan.loop_reason = "the model uses activation checkpointing"
-    elif weigh_cost and _mean(tally.convolutions) > _MEAN_CONVOLUTION_LIMIT:
+    elif weigh_cost and fmean(tally.convolutions or [0]) > _MEAN_CONVOLUTION_LIMIT:
         plan.loop_reason = "convolutions this large are faster one member at a time on the CPU"
     elif weigh_cost and torch.is_grad_enabled() and any(map(_is_large_weight, slots.tensors)):
         plan.loop_reason = "weights this large are faster one member at a time on the CPU"
     elif weigh_cost and tally.largest_state > _RECURRENT_STATE_LIMIT:
         plan.loop_reason = "torch's fused kernel is faster for a recurrent state this large on the CPU"
-    elif weigh_cost and _mean(tally.activations) > _MEAN_ACTIVATION_LIMIT:
+    elif weigh_cost and fmean(tally.activations or [0]) > _MEAN_ACTIVATION_LIMIT:
         plan.loop_reason = "activations this large are faster one member at a time on the CPU"
     return plan

@@ -103,7 +103,7 @@ def _autocast(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
     return function(*map_tensors(cast, args), **map_tensors(cast, kwargs))
 
 
-CONVOLUTIONS = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
+CONVOLUTIONS: set[Any] = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **RECURRENT,
     F.embedding: _embedding,

@@ -16,48 +16,30 @@ from torch import Tensor
 
 from fastsparana.core import torch_internals
 from fastsparana.core.members import StackedMembers
-from fastsparana.ensemble.engine.backends import run_loop, run_perceptron, run_recomputing_loop, run_vmap
-from fastsparana.ensemble.engine.batches import (
-    MemberBatch,
-    PerMember,
-    leaves,
-    map_tensors,
-    one_each_marked,
-    plain,
-    stacked_if_tuple,
-)
+from fastsparana.ensemble.engine.backends import Inputs, run_loop, run_perceptron, run_recomputing_loop, run_vmap
+from fastsparana.ensemble.engine.batches import PerMember, leaves, plain, stacked_if_tuple
 from fastsparana.ensemble.engine.plans import Plan, Tally, make_plan
-from fastsparana.ensemble.engine.slots import Rollback, Slots
+from fastsparana.ensemble.engine.slots import Slots
 from fastsparana.ensemble.engine.stacking import Attributes
 
 _BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
 _VMAP = "vmap: each operation of the model runs batched over the members"
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #8666b8db
-def _reason_in_inputs(values: Sequence[Any]) -> str | None:
-    if any(isinstance(value, PerMember) for value in values):
+def _reason_in_inputs(inputs: Inputs) -> str | None:
+    if any(isinstance(value, PerMember) for value in inputs.values()):
         return "the members' inputs cannot be stacked"
-    for leaf in leaves(values):
+    for leaf in leaves(inputs):
         if not isinstance(leaf, Tensor | int | float | str | None):
             return f"an input is a {type(leaf).__name__}, not a tensor"
     return None
 
 
-def _kind_of(model: StackedMembers, inputs: Any) -> tuple[Any, ...]:
+def _kind_of(slots: Slots, inputs: Inputs) -> tuple[Any, ...]:
     tensors = [plain(t) for t in leaves(inputs) if isinstance(t, Tensor)]
     device = tensors[0].device.type if tensors else "cpu"
-    modes = (model.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device))
+    modes = (slots.model.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device))
     return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors]
-
-
-def _each_argument(function: Callable[[Any], Any], inputs: Any) -> Any:
-    return [function(each) for each in inputs[0]], {name: function(each) for name, each in inputs[1].items()}
-
-
-def _copy_for_each(n: int, tensor: Tensor) -> Tensor:
-    if isinstance(tensor, MemberBatch) or tensor.ndim == 0:
-        return tensor.clone()
-    return torch.stack([plain(tensor)] * n, dim=1).as_subclass(MemberBatch)
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #705b1d55
 class Runner:
@@ -80,7 +62,7 @@ class Runner:
     def lending(self, model: StackedMembers, work: Callable[[Slots], Any]) -> Any:
         "`work(slots)`, which may lend the tree. Other threads wait, and a failure leaves the tree as it was."
         with self.lock:
-            slots = Slots(model)
+            slots = Slots(model, self.attributes)
             return slots.guarded(partial(work, slots))
 
     def describe(self, model: StackedMembers) -> str:
@@ -90,7 +72,7 @@ class Runner:
 
     def forget_failures(self) -> None:
         "Try batching again. Whatever stopped it, such as a callback's hook, may be gone."
-        self.plans = {kind: plan for kind, plan in self.plans.items() if not plan.failed}
+        self.plans = {kind: plan for kind, plan in self.plans.items() if plan.way}
 
     def _reason_to_loop(self, model: StackedMembers, slots: Slots) -> str | None:
         backward, before_backward = torch_internals.backward_hooks, torch_internals.backward_pre_hooks
@@ -104,21 +86,20 @@ class Runner:
         return None
 
     def __call__(self, model: StackedMembers, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.lending(model, partial(self._run, model, (args, kwargs)))
+        return self.lending(model, partial(self._run, model, dict(enumerate(args)) | kwargs))
 
-    def _run(self, model: StackedMembers, given: Any, slots: Slots) -> Any:
-        inputs = _each_argument(stacked_if_tuple, given)
-        reason = self._reason_to_loop(model, slots) or _reason_in_inputs([*inputs[0], *inputs[1].values()])
-        if reason is not None:
+    def _run(self, model: StackedMembers, given: Inputs, slots: Slots) -> Any:
+        inputs = {key: stacked_if_tuple(value) for key, value in given.items()}
+        if reason := self._reason_to_loop(model, slots) or _reason_in_inputs(inputs):
             return self._loop_untried(slots, given, reason)
-        kind = _kind_of(model, inputs)
+        kind = _kind_of(slots, inputs)
         if kind not in self.plans:
             self.plans[kind] = make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto")
         plan = self.plans[kind]
         while plan.loop_reason is None:
-            undo = Rollback(slots, random=not plan.worked)
+            undo = slots.rollback(random=not plan.worked)
             try:
-                output, plan.worked = self._run_batched(slots, inputs, plan), True
+                output, plan.worked = self._batched(slots, inputs, plan), True
                 return output
             except torch.OutOfMemoryError:
                 raise
@@ -130,33 +111,30 @@ class Runner:
         self.plans[kind] = plan
         return output
 
-    def _run_batched(self, slots: Slots, inputs: Any, plan: Plan) -> Any:
-        n = len(slots.tensors[0])
-        x: Any = inputs[0][0] if len(inputs[0]) == 1 and not inputs[1] else None
-        if plan.perceptron and isinstance(x, Tensor) and plain(x).ndim == 2 + isinstance(x, MemberBatch):
+    def _batched(self, slots: Slots, inputs: Inputs, plan: Plan) -> Any:
+        if plan.way == "bmm":
             self.last = _BMM
-            return run_perceptron(slots, x, n)
-        self.last, plan.perceptron = _VMAP, False
-        own = map_tensors(partial(_copy_for_each, n) if plan.copy_inputs else torch.clone, inputs)
-        return run_vmap(slots, own, plan.with_rules)
+            return run_perceptron(slots, inputs)
+        self.last = _VMAP
+        return run_vmap(slots, inputs, plan.with_rules, copy_for_each=plan.way == "copies")
 
-    def _loop(self, slots: Slots, given: Any, plan: Plan) -> Any:
-        self.last, inputs = f"loop: {plan.loop_reason}", _each_argument(one_each_marked, given)
+    def _loop(self, slots: Slots, inputs: Inputs, plan: Plan) -> Any:
+        self.last = f"loop: {plan.loop_reason}"
         if plan.recomputes:
-            return run_recomputing_loop(slots, self.attributes, inputs, self.lock)
-        return run_loop(slots, self.attributes, inputs, self.accumulate and torch.is_grad_enabled())
+            return run_recomputing_loop(slots, inputs, self.lock)
+        return run_loop(slots, inputs, self.accumulate and torch.is_grad_enabled())
 
-    def _loop_untried(self, slots: Slots, given: Any, reason: str) -> Any:
+    def _loop_untried(self, slots: Slots, inputs: Inputs, reason: str) -> Any:
         "The loop, with no trial pass to fire hooks once too often. The first real pass shows whether the model recomputes."
         kind = (reason, slots.model.training)
         if kind in self.plans or not torch.is_grad_enabled():
-            return self._loop(slots, given, self.plans.get(kind, Plan(reason)))
-        undo, attributes = Rollback(slots), [dict(each) for each in self.attributes]
+            return self._loop(slots, inputs, self.plans.get(kind, Plan(reason)))
+        undo, attributes = slots.rollback(), self.attributes.copy()
         with Tally() as tally:
-            output = self._loop(slots, given, Plan(reason))
+            output = self._loop(slots, inputs, Plan(reason))
         self.plans[kind] = Plan(reason, recomputes=tally.plan.recomputes)
         if not tally.plan.recomputes:
             return output
         undo()
-        self.attributes = attributes
-        return self._loop(slots, given, self.plans[kind])
+        self.attributes[:] = attributes
+        return self._loop(slots, inputs, self.plans[kind])

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState
 from fastsparana.core.members import module_tree
-from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes
+from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes, set_attribute
 
 T = TypeVar("T")
 
@@ -68,19 +68,20 @@ class Snapshot:
 class Slots:
     "The places where a model's tree holds its parameters and buffers at this moment."
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, attributes: list[Attributes] | None = None) -> None:
         self.model, self.root = model, module_tree(model)
+        self.attributes = attributes or []  # for each member, those in which it differs from the tree
         self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
         self.snapshot = Snapshot(self.modules)
         self.tensors: list[Tensor] = []  # a tied tensor appears once
         self.buffers: set[int] = set()  # positions in `tensors`
         self._places: list[tuple[dict[str, Any], str, int]] = []
         positions: dict[int, int] = {}
-        for attributes in map(vars, self.modules.values()):
-            buffers = attributes[torch_internals.BUFFERS]
-            for registry in (attributes[torch_internals.PARAMETERS], buffers):
+        for table in map(vars, self.modules.values()):
+            buffers = table[torch_internals.BUFFERS]
+            for registry in (table[torch_internals.PARAMETERS], buffers):
                 for name in registry:
-                    holder = attributes if name in attributes else registry
+                    holder = table if name in table else registry
                     if holder[name] is None:
                         continue
                     position = positions.setdefault(id(holder[name]), len(positions))
@@ -94,6 +95,13 @@ class Slots:
         "Let the tree hold `tensors` in place of its own. Call this inside `guarded`."
         for holder, name, position in self._places:
             holder[name] = tensors[position]
+
+    def lend(self, member: int, tensors: Sequence[Tensor]) -> None:
+        "`put` the tensors of `member`, and give the tree that member's attributes."
+        self.put(tensors)
+        vars(self.model)["running_member"] = member
+        for (path, name), value in self.attributes[member].items():
+            set_attribute(self.modules[path], name, value)
 
     def reassigned(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
         "What the tree holds now, at the positions where that is no longer `tensors`."
@@ -119,21 +127,18 @@ class Slots:
                     break
             raise
 
-# %% ../../../nbs/api/ensemble/engine/slots.ipynb #af6d7d70
-class Rollback:
-    "Undoes a forward pass: its changes to buffers and attributes and, with `random`, the numbers that it drew."
+    def rollback(self, random: bool = True) -> Callable[[], None]:
+        "What undoes a forward pass: its changes to buffers and attributes and, with `random`, the numbers that it drew."
+        tensors, state = self.tensors.copy(), RandomState(self.tensors[0]) if random else None
+        buffers = [(tensors[at], tensors[at].clone()) for at in self.buffers]
 
-    def __init__(self, slots: Slots, random: bool = True) -> None:
-        self._slots, self._tensors = slots, slots.tensors.copy()
-        self._buffers = [(slots.tensors[at], slots.tensors[at].clone()) for at in slots.buffers]
-        self._random = RandomState(slots.tensors[0]) if random else None
+        def undo() -> None:
+            self.tensors = tensors.copy()
+            self.restore()
+            for buffer, before in buffers:
+                if not torch.equal(buffer, before):
+                    buffer.detach().copy_(before)
+            if state is not None:
+                state.restore()
 
-    @torch.no_grad()
-    def __call__(self) -> None:
-        self._slots.tensors = self._tensors.copy()
-        self._slots.restore()
-        for buffer, before in self._buffers:
-            if not torch.equal(buffer, before):
-                buffer.copy_(before)
-        if self._random is not None:
-            self._random.restore()
+        return undo

@@ -139,10 +139,10 @@ def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> l
     differing = {key for key in keys if not all(_alike(found[0].get(key), each.get(key), paths) for each in found[1:])}
     targets = _places(stacked)
     kept = [{key: each[key] for key in differing & each.keys()} for each in found]
-    return [moved(each, own, targets) for each, own in zip(kept, own_paths, strict=True)]
+    return [_moved(each, own, targets) for each, own in zip(kept, own_paths, strict=True)]
 
 
-def moved(attributes: Attributes, paths: dict[int, str], targets: dict[str, Any]) -> Attributes:
+def _moved(attributes: Attributes, paths: dict[int, str], targets: dict[str, Any]) -> Attributes:
     "A copy of `attributes` in which references to the objects in `paths` lead to those in `targets`."
     memo = {identity: targets[path] for identity, path in paths.items() if path in targets} if attributes else {}
     return {key: _rebound(detached_copy(value, memo), memo) for key, value in attributes.items()}
@@ -217,11 +217,17 @@ def stack_modules(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Attribu
     return stacked, attributes
 
 
+def unregistered_tensors(model: nn.Module) -> dict[str, Tensor]:
+    "By name, the buffers of a stacked tree that are plain attributes in a member."
+    modules = model.named_modules()
+    return {f"{path}.{name}": getattr(each, name) for path, each in modules for name in vars(each).get(_PROMOTED, ())}
+
+
 def unstack_module(stacked: nn.Module, member: int, attributes: Attributes) -> nn.Module:
     "A copy of one member, as a module of the user's own class."
     model = copy_with(stacked, lambda _, tensor: tensor.detach()[member].clone())
     paths = {id(each): path for path, each in _places(stacked).items()}
-    for (path, name), value in moved(attributes, paths, _places(model)).items():
+    for (path, name), value in _moved(attributes, paths, _places(model)).items():
         set_attribute(model.get_submodule(path), name, value)
     for module in model.modules():
         for name in vars(module).pop(_PROMOTED, ()):

@@ -6,18 +6,15 @@
 __all__ = []
 
 # %% ../../../nbs/api/ensemble/training/adapters.ipynb #92f13a2a
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.mixup import CutMix
 from fastai.callback.training import GradientClip
 
-from fastsparana.core.devices import upload
-from fastsparana.core.optimizer_state import optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import MemberBatch, plain
 from fastsparana.ensemble.training.optimizer import clip_each_member
@@ -29,14 +26,12 @@ def _clip(callback: Any) -> None:
 
 
 def _cut_mix(callback: Any) -> None:
-    learn = callback.learn
-    x = learn.xb[0]
-    if not isinstance(x, MemberBatch):
-        type(callback).before_batch(callback)
-        return
-    learn.xb = (plain(x).flatten(1, 2), *learn.xb[1:])
+    learn, x = callback.learn, callback.learn.xb[0]
+    if isinstance(x, MemberBatch):
+        learn.xb = (plain(x).flatten(1, 2), *learn.xb[1:])
     type(callback).before_batch(callback)
-    learn.xb = (learn.xb[0].unflatten(1, x.shape[1:3]).as_subclass(MemberBatch), *learn.xb[1:])
+    if isinstance(x, MemberBatch):
+        learn.xb = (learn.xb[0].unflatten(1, x.shape[1:3]).as_subclass(MemberBatch), *learn.xb[1:])
 
 
 @contextmanager
@@ -55,19 +50,3 @@ def adapted_callbacks(learn: Any, scales: MemberScales) -> Iterator[None]:
                 if replacement is not None:
                     stack.enter_context(override_attribute(callback, event, partial(replacement, callback)))
         yield
-
-
-@contextmanager
-def members_held(opt: Any, members: Sequence[int]) -> Iterator[None]:
-    "Undo what the block does to the weights and moments of `members`."
-    stacks = [
-        each.data
-        for p in optimized_parameters(opt)
-        for each in (p, *parameter_state(opt, p).values())
-        if torch.is_tensor(each) and each.shape == p.shape
-    ]
-    index = upload(torch.tensor(members), stacks[0].device)
-    rows = [stack[index.to(stack.device)] for stack in stacks]
-    yield
-    for stack, before in zip(stacks, rows, strict=True):
-        stack[index.to(stack.device)] = before

@@ -9,12 +9,16 @@ __all__ = []
 import random
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
+from numbers import Number
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -46,13 +50,12 @@ def as_fastai_loader(loader: Any) -> Any:
     return DataLoader(loader.dataset, num_workers=loader.num_workers, **options)
 
 
-def source_loader(source: Any, train: Any) -> Any:
-    "The loader for one source: a dataset is loaded as the training set is."
-    if isinstance(source, DataLoaders):
-        source = source.train
-    if isinstance(source, DataLoader | torch_data.DataLoader):
-        return as_fastai_loader(source)
-    return as_fastai_loader(train).new(source)
+@contextmanager
+def in_order(loader: Any) -> Iterator[Any]:
+    "A loader of the items of `loader` in their order, with the transforms of validation."
+    loader = as_fastai_loader(loader).new(shuffle=False, drop_last=False)
+    with loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else nullcontext():
+        yield loader
 
 
 def _overrides(loader: Any, *methods: str) -> bool:
@@ -60,12 +63,38 @@ def _overrides(loader: Any, *methods: str) -> bool:
 
 
 def _transforms(loader: Any, stage: str) -> list[Any]:
+    "The steps of a stage, such as `after_item`, that do something."
     pipeline = getattr(loader, stage)
-    return list(pipeline.fs) if hasattr(pipeline, "fs") else [pipeline] if _overrides(loader, stage) else []
+    steps = list(pipeline.fs) if hasattr(pipeline, "fs") else [pipeline] if _overrides(loader, stage) else []
+    return [each for each in steps if each is not noop and getattr(each, "name", None) != "noop"]
+
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #8339441b
+def _checksum(value: Any) -> int:
+    "Of a tensor, an image, a table's row, a number or a text. Anything else may not be the same in another process."
+    if isinstance(getattr(value, "items", None), pd.Series):  # fastai's wrapper of a row
+        value = value.items
+    elif isinstance(value, Tensor):
+        value = plain(value).cpu().double().numpy(force=True)
+    elif not (isinstance(value, Number | str) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
+        return 0
+    array = np.asarray(value)
+    if array.dtype == object:
+        array = np.array([str(each) for each in array.flat if isinstance(each, Number | str)])
+    return zlib.crc32(array.tobytes())
 
 
-def _does_nothing(transform: Any) -> bool:
-    return transform is noop or getattr(transform, "name", None) == "noop"
+def fingerprint(train: Any) -> int:
+    "A number above 0 that changes with the items of `train` or their order, and not with the loader's transforms."
+
+    def fields() -> list[tuple[int, ...]]:
+        for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+            seed(0)
+        rows = np.linspace(0, loader.n - 1, min(loader.n, 32), dtype=int).tolist()
+        return list(zip(*(map(_checksum, leaves(loader.create_item(row))) for row in rows), strict=False))
+
+    with undisturbed_randomness(), in_order(train) as loader:
+        steady = [first for first, second in zip(fields(), fields(), strict=False) if first == second]
+    return 1 + zlib.crc32(repr((loader.n, steady)).encode())
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #d36e565a
 def _generator(*numbers: int) -> torch.Generator:
@@ -77,7 +106,7 @@ def held_out_folds(n_items: int, n_folds: int, seed: int) -> Tensor:
     return torch.randperm(n_items, generator=_generator(seed)) % n_folds
 
 
-def items_of_members(mode: str, n_items: int, members: range, total: int, seed: int) -> list[Tensor]:
+def _items_of_members(mode: str, n_items: int, members: range, total: int, seed: int) -> list[Tensor]:
     "The indices that each of `members`, out of `total`, trains on."
     if mode == "bootstrap":
         return [torch.randint(n_items, (n_items,), generator=_generator(seed, member + 1)) for member in members]
@@ -97,12 +126,16 @@ class Share:
     loader: Any
     items: Tensor
     shuffle: bool
-    own_sampler: bool  # whether the loader's own sampler, such as a weighted one, gives the order
+
+    @property
+    def own_sampler(self) -> bool:
+        "Whether the loader's own sampler, such as a weighted one, gives the order."
+        return self.loader.shuffle and _overrides(self.loader, "get_idxs", "shuffle_fn")
 
     @property
     def epoch_length(self) -> int:
         "The number of items in an epoch, which is a part of them for a loader such as fastai's `PartialDL`."
-        if not self.own_sampler or not _overrides(self.loader, "__len__"):
+        if not (self.own_sampler and _overrides(self.loader, "__len__")):
             return len(self.items)
         return min(len(self.items), max(len(self.items) * len(self.loader) // self.loader.n, 1) * self.loader.bs)
 
@@ -133,52 +166,41 @@ class Share:
         return self.items[torch.randperm(len(self.items), generator=generator)] if self.shuffle else self.items
 
 
-def make_shares(data: Any, train: Any, members: range, total: int, seed: int) -> list[Share]:
-    "The share of each of `members`, for a mode or a list of sources."
-    is_mode = isinstance(data, str)
-    for i, source in enumerate(() if is_mode else data):
-        if len(source.train_ds if isinstance(source, DataLoaders) else getattr(source, "dataset", source)) == 0:
+def _source_loaders(sources: Sequence[Any], train: Any) -> list[Any]:
+    "A loader for each source. A dataset is loaded as the training set is."
+    loaders, classes = [], getattr(train, "vocab", None)
+    for i, given in enumerate(sources):
+        source = as_fastai_loader(given.train if isinstance(given, DataLoaders) else given)
+        if len(source.dataset if isinstance(source, DataLoader) else source) == 0:
             raise ValueError(f"Source {i} is empty.")
-    loaders = [as_fastai_loader(train)] * len(members) if is_mode else [source_loader(each, train) for each in data]
-    for loader in dict.fromkeys(loaders):
-        if not loader.indexed or loader.n is None or loader.bs is None or _overrides(loader, "create_batches"):
-            raise ValueError("A different batch for each member needs a loader that batches an indexed dataset.")
+        loaders.append(loader := source if isinstance(source, DataLoader) else train.new(source))
         if loader.bs != loaders[0].bs:
             raise ValueError(f"The sources must have one batch size, and have {loaders[0].bs} and {loader.bs}.")
-    classes = getattr(train, "vocab", None)
-    for i, loader in enumerate(() if is_mode or classes is None else loaders):
-        if list(getattr(loader, "vocab", classes)) != list(classes):
-            raise ValueError(
-                f"Source {i} numbers its classes or words differently from dls. Build it with dls's vocab."
-            )
-    if is_mode:
-        items = items_of_members(data, loaders[0].n, members, total, seed)
-    else:
-        items = [torch.arange(loader.n) for loader in loaders]
-    shares = []
-    for loader, own in zip(loaders, items, strict=True):
-        own_sampler = loader.shuffle and _overrides(loader, "get_idxs", "shuffle_fn")
-        shares.append(Share(loader, own, loader.shuffle or data == "shuffle", own_sampler))
-    return shares
+        if classes is not None and list(getattr(loader, "vocab", classes)) != list(classes):
+            raise ValueError(f"Source {i} numbers its classes or words differently from dls. Give it dls's vocab.")
+    return loaders
+
+
+def make_shares(data: Any, train: Any, members: range, total: int, seed: int) -> list[Share]:
+    "The share of each of `members`, for a mode or a list of sources."
+    train, is_mode = as_fastai_loader(train), isinstance(data, str)
+    loaders = [train] if is_mode else _source_loaders(data, train)
+    if any(not each.indexed or None in (each.n, each.bs) or _overrides(each, "create_batches") for each in loaders):
+        raise ValueError("A different batch for each member needs a loader that batches an indexed dataset.")
+    if not is_mode:
+        return [Share(loader, torch.arange(loader.n), loader.shuffle) for loader in loaders]
+    items = _items_of_members(data, train.n, members, total, seed)
+    return [Share(train, own, train.shuffle or data == "shuffle") for own in items]
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #44c8956b
-class _Steps(torch_data.Dataset[Any]):
-    "Item `i` is a list of collated batches, one for each pair of a loader and indices in `steps[i]`."
-
-    def __init__(self, steps: Sequence[Sequence[tuple[Any, Tensor]]]) -> None:
-        self.steps = steps
-
-    def __len__(self) -> int:
-        return len(self.steps)
-
-    def __getitem__(self, step: int) -> list[Any]:
-        items = [(loader, map(loader.do_item, indices.tolist())) for loader, indices in self.steps[step]]
-        return [loader.do_batch([item for item in each if item is not None]) for loader, each in items]
+def _collate(step: Sequence[tuple[Any, Tensor]]) -> list[Any]:
+    "A batch for each pair of a loader and indices."
+    items = [(loader, map(loader.do_item, indices.tolist())) for loader, indices in step]
+    return [loader.do_batch([item for item in each if item is not None]) for loader, each in items]
 
 
-def _load(steps: Sequence[Sequence[tuple[Any, Tensor]]]) -> Iterator[list[Any]]:
-    workers = steps[0][0][0].fake_l.num_workers
-    return iter(torch_data.DataLoader(_Steps(steps), batch_size=None, num_workers=workers, collate_fn=noop))
+def _load(steps: Any, workers: int) -> Any:
+    return torch_data.DataLoader(steps, batch_size=None, num_workers=workers, collate_fn=_collate)
 
 
 def _finish(loader: Any, batch: Any) -> Any:
@@ -186,63 +208,33 @@ def _finish(loader: Any, batch: Any) -> Any:
 
 
 def _is_itemwise(loader: Any) -> bool:
-    kinds = [type(each) for each in _transforms(loader, "after_batch") if not _does_nothing(each)]
+    kinds = map(type, _transforms(loader, "after_batch"))
     return all(kind.__module__.startswith("fastai.") and kind.__name__ in _ITEMWISE for kind in kinds)
 
 
 def _table(loader: Any, finished: bool, budget: float) -> Any:
     "One batch of all the items of `loader`, if batches are just its rows and it fits `budget`."
     is_tabular = finished and type(loader).__module__ == "fastai.tabular.core"
-    collates = _overrides(loader, "create_batch", "do_batch") and not is_tabular
-    if collates or not all(map(_does_nothing, _transforms(loader, "before_batch"))):
+    if _transforms(loader, "before_batch") or (_overrides(loader, "create_batch", "do_batch") and not is_tabular):
         return None
-    untouched = all(map(_does_nothing, _transforms(loader, "after_item")))
-    if (
-        type(loader.dataset) is torch_data.TensorDataset
-        and untouched
-        and not _overrides(loader, "create_item", "do_item")
-    ):
-        batches: Any = [[tuple(loader.dataset.tensors)]]
-        chunks = [torch.arange(len(loader.dataset))]
-    else:
-        chunks = list(torch.arange(loader.n).split(loader.bs))
-        batches = _load([[(loader, chunk)] for chunk in chunks])
-    parts: list[Any] = []
+    changes_items = _transforms(loader, "after_item") or _overrides(loader, "create_item", "do_item")
+    if type(loader.dataset) is torch_data.TensorDataset and not changes_items:
+        return _finish(loader, tuple(loader.dataset.tensors)) if finished else tuple(loader.dataset.tensors)
+    chunks, parts = torch.arange(loader.n).split(loader.bs), []
+    batches = _load([[(loader, chunk)] for chunk in chunks], loader.fake_l.num_workers)
     for chunk, [batch] in zip(chunks, batches, strict=True):
         parts.append(_finish(loader, batch) if finished else batch)
         for first, each in zip(leaves(parts[0]), leaves(parts[-1]), strict=True):
             if not isinstance(each, Tensor) or each.shape != (len(chunk), *first.shape[1:]):
                 return None
-        if len(chunks) * sum(t.nbytes for t in leaves(parts[0])) > budget and len(chunks) > 1:
+        if len(chunks) * sum(t.nbytes for t in leaves(parts[0])) > budget:
             return None
-    return parts[0] if len(parts) == 1 else map_tensors(lambda *each: torch.cat(each), *parts)
+    return map_tensors(lambda *each: torch.cat(each), *parts)
 
 
-def fingerprint(loader: Any) -> int:
-    "A number above 0 that changes with the items of `loader` or their order. It reads a few, and ignores random parts."
-    rows = torch.linspace(0, loader.n - 1, min(loader.n, 32), dtype=torch.float64).long()
-
-    def checksums() -> list[int]:
-        [batch] = _Steps([[(loader, rows)]])[0]
-        if not any(isinstance(each, Tensor) for each in leaves(batch)):  # rows of a table, say
-            batch = loader.after_batch(batch)
-        tensors = [plain(each).cpu().contiguous() for each in leaves(batch) if isinstance(each, Tensor)]
-        return [zlib.crc32(each.flatten().view(torch.uint8).numpy().tobytes()) for each in tensors]
-
-    with undisturbed_randomness(), as_for_validation(loader):
-        steady = [first for first, second in zip(checksums(), checksums(), strict=True) if first == second]
-    return 1 + zlib.crc32(repr((loader.n, steady)).encode())
-
-
-def as_for_validation(loader: Any) -> AbstractContextManager[Any]:
-    "In this context, the items of `loader` get the transforms of validation."
-    return loader.dataset.set_split_idx(1) if hasattr(type(loader.dataset), "set_split_idx") else nullcontext()
-
-
-def _join(batches: Sequence[Any]) -> tuple[Any, ...]:
-    fields = list(zip(*batches, strict=True))
-    stacked = tuple(map(stack_members, fields))
-    return tuple(map(PerMember, fields)) if any(isinstance(each, PerMember) for each in stacked) else stacked
+def _rows_for_members(rows: Tensor, column: Tensor) -> Tensor:
+    taken = plain(column).index_select(0, rows.flatten().to(column.device))
+    return taken.view(*rows.shape, *taken.shape[1:]).transpose(0, 1).as_subclass(MemberBatch)
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #532040d6
 class MemberLoader:
@@ -271,45 +263,34 @@ class MemberLoader:
         generators = [_generator(self.seed, member + 1, self.epoch + 1) for member in self.members]
         orders = torch.stack([each.order(self.length, g) for each, g in zip(self.shares, generators, strict=True)])
         finished = all(map(_is_itemwise, loaders))
-        tables = [_table(loader, finished, _TABLE_BYTES / len(loaders)) for loader in loaders]
-        shapes = {tuple((t.shape[1:], t.dtype) for t in leaves(each)) for each in tables if each is not None}
-        if any(each is None for each in tables) or len(shapes) > 1:
-            steps = [
-                [(s.loader, row) for s, row in zip(self.shares, rows, strict=True)] for rows in self._split(orders)
-            ]
-            yield from map(self._finish_each, _load(steps))
-        else:
-            yield from self._gather(tables, orders, finished)
+        tables = {loader: _table(loader, finished, _TABLE_BYTES / len(loaders)) for loader in loaders}
+        layouts = [[(t.shape[1:], t.dtype) for t in leaves(each)] for each in tables.values() if each is not None]
+        all_alike = layouts and layouts.count(layouts[0]) == len(tables)
+        yield from self._gather(tables, orders, finished) if all_alike else self._load_apart(orders)
         for loader in loaders:
             loader.after_iter()
 
-    def _split(self, orders: Tensor) -> Sequence[Tensor]:
-        return orders.split(self.bs, dim=1)
+    def _join(self, batches: Sequence[Any]) -> tuple[Any, ...]:
+        "One batch from the members' own, each after its loader's batch transforms."
+        finished = [_finish(share.loader, batch) for share, batch in zip(self.shares, batches, strict=True)]
+        fields = list(zip(*finished, strict=True))
+        stacked = tuple(map(stack_members, fields))
+        return tuple(map(PerMember, fields)) if any(isinstance(each, PerMember) for each in stacked) else stacked
 
-    def _finish_each(self, batches: Sequence[Any]) -> tuple[Any, ...]:
-        return _join([_finish(share.loader, batch) for share, batch in zip(self.shares, batches, strict=True)])
+    def _load_apart(self, orders: Tensor) -> Iterator[tuple[Any, ...]]:
+        loaders = [share.loader for share in self.shares]
+        steps = [list(zip(loaders, rows, strict=True)) for rows in orders.split(self.bs, dim=1)]
+        return map(self._join, _load(steps, self.first.fake_l.num_workers))
 
-    def _gather(self, tables: list[Any], orders: Tensor, finished: bool) -> Iterator[tuple[Any, ...]]:
-        table = tables[0]
+    def _gather(self, tables: dict[Any, Any], orders: Tensor, finished: bool) -> Iterator[tuple[Any, ...]]:
+        table = tables[self.first]
         if len(tables) > 1:
-            sizes = (len(next(leaves(each))) for each in tables)
-            starts = dict(zip(dict.fromkeys(s.loader for s in self.shares), np.cumsum([0, *sizes]), strict=False))
+            sizes = (len(next(leaves(each))) for each in tables.values())
+            starts = dict(zip(tables, accumulate(sizes, initial=0), strict=False))
             orders = orders + torch.tensor([starts[share.loader] for share in self.shares])[:, None]
-            table = map_tensors(lambda *each: torch.cat(each), *tables)
-        for rows in self._split(upload(orders, next(leaves(table)).device)):
+            table = map_tensors(lambda *each: torch.cat(each), *tables.values())
+        for rows in upload(orders, next(leaves(table)).device).split(self.bs, dim=1):
             if finished:
-                yield tuple(_rows_for_members(table, rows))
+                yield tuple(map_tensors(partial(_rows_for_members, rows), table))
             else:
-                yield self._finish_each([_rows_of(table, own) for own in rows])
-
-
-def _rows_of(table: Any, rows: Tensor) -> Any:
-    return map_tensors(lambda t: t[rows], table)
-
-
-def _rows_for_members(table: Any, rows: Tensor) -> Any:
-    def take(column: Tensor) -> Tensor:
-        taken = plain(column).index_select(0, rows.flatten().to(column.device))
-        return taken.view(*rows.shape, *taken.shape[1:]).transpose(0, 1).as_subclass(MemberBatch)
-
-    return map_tensors(take, table)
+                yield self._join([map_tensors(itemgetter(own), table) for own in rows])

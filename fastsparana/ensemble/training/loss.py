@@ -24,12 +24,10 @@ from fastsparana.ensemble.engine.batches import (
     check_count,
     leaves,
     map_tensors,
-    member_outputs,
-    member_value,
     members_first,
-    one_each_marked,
     plain,
     stacked_if_tuple,
+    unstack_members,
     vmap_members,
 )
 
@@ -58,30 +56,25 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     flat = type(lossfn).__call__ is BaseLoss.__call__ and lossfn.flatten and lossfn.axis == -1
     loss = lossfn.func if flat else next((m for function, m in _FUNCTIONS.items() if function is lossfn), lossfn)
     kind = type(loss)
-    if kind not in _ELEMENTWISE and kind is not nn.CrossEntropyLoss:
+    if kind not in (*_ELEMENTWISE, nn.CrossEntropyLoss) or loss.reduction != "mean" or not is_plain(loss, kind):
         return None
-    has_weights = any(each is not None for each in torch_internals.buffer_table(loss).values())
-    if loss.reduction != "mean" or has_weights or not is_plain(loss, kind):
+    if any(weights is not None for weights in torch_internals.buffer_table(loss).values()):
         return None
     stack = members_first(prediction)
     target = members_first(target) if isinstance(target, MemberBatch) else plain(target).unsqueeze(0)
     n = len(stack)
-    if flat and target.dtype in (torch.int8, torch.int16, torch.int32) and not lossfn.floatify:
-        target = target.long()
-    if kind is nn.CrossEntropyLoss:
-        if (
-            stack.ndim != 3
-            or target.dtype != torch.long
-            or target.shape[1:] not in ((stack.shape[1],), (stack.shape[1], 1) * flat)
-        ):
-            return None
-        target = target.flatten(1).expand(n, -1)
-        options: dict[str, Any] = {"ignore_index": loss.ignore_index, "label_smoothing": loss.label_smoothing}
-        return F.cross_entropy(stack.mT, target, reduction="none", **options).sum(1) / (
-            target != loss.ignore_index
-        ).sum(1)
     if flat and lossfn.floatify and target.dtype != torch.float16:
         target = target.float()
+    if flat and target.dtype in (torch.int8, torch.int16, torch.int32):
+        target = target.long()
+    if kind is nn.CrossEntropyLoss:
+        target = target.reshape(len(target), -1) if flat else target
+        if stack.ndim != 3 or target.dtype != torch.long or target.shape[1:] != stack.shape[1:2]:
+            return None
+        target = target.expand(n, -1)
+        options: dict[str, Any] = {"ignore_index": loss.ignore_index, "label_smoothing": loss.label_smoothing}
+        losses = F.cross_entropy(stack.mT, target, reduction="none", **options)
+        return losses.sum(1) / (target != loss.ignore_index).sum(1)
     fits = target[0].numel() * n == stack.numel() and not lossfn.is_2d if flat else target.shape[1:] == stack.shape[1:]
     if not fits or target.dtype != stack.dtype:
         return None
@@ -89,32 +82,32 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     return _ELEMENTWISE[kind](stack, target.reshape(len(target), -1).expand_as(stack), reduction="none").mean(1)
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #87f2d167
-_BARE = (Tensor, nn.Parameter, MemberBatch)
-
-
-def count_members(prediction: Any) -> int:
+def _count_members(prediction: Any) -> int:
     if isinstance(prediction, PerMember):
         return len(prediction)
-    first = next(leaf for leaf in leaves(prediction) if isinstance(leaf, Tensor))
-    return len(members_first(first))
+    return len(members_first(next(leaf for leaf in leaves(prediction) if isinstance(leaf, Tensor))))
 
 
-def apply_to_members(function: Callable[..., Any], prediction: Any, targets: Sequence[Any], batched: bool) -> Any:
-    "`function(prediction, *targets)` of each member, stacked along axis 0 under `vmap`, and otherwise as a list."
-    n = count_members(prediction)
-    if batched:
-        tagged = map_tensors(lambda t: plain(t).as_subclass(MemberBatch), prediction)
-        return plain(vmap_members(lambda _, own: function(*own), (), [tagged, *map(stacked_if_tuple, targets)], n))
-    outputs, targets = member_outputs(prediction, n), list(map(one_each_marked, targets))
-    return [function(output, *(member_value(each, i) for each in targets)) for i, output in enumerate(outputs)]
+def member_arguments(prediction: Any, targets: Sequence[Any]) -> list[tuple[Any, ...]]:
+    "For each member, its prediction and then its targets."
+    n = _count_members(prediction)
+    return list(
+        zip(unstack_members(prediction, n, Tensor), *(unstack_members(each, n) for each in targets), strict=True)
+    )
 
 
-def can_batch(prediction: Any, targets: Sequence[Any]) -> bool:
-    "Whether all of these are tensors that line up, and `vmap` would lose nothing that a subclass carries."
+def vmapped(function: Callable[..., Any], prediction: Any, targets: Sequence[Any]) -> Tensor | None:
+    "`function(prediction, *targets)` of each member along axis 0, or None if they must be taken one by one."
     values = [prediction, *map(stacked_if_tuple, targets)]
-    if any(isinstance(value, PerMember) for value in values):
-        return False
-    return all(type(t) in _BARE or (isinstance(t, TensorBase) and not vars(t)) for t in leaves(values))
+    # vmap would lose whatever another subclass carries.
+    bare = (type(t) in (Tensor, MemberBatch) or (isinstance(t, TensorBase) and not vars(t)) for t in leaves(values))
+    if any(isinstance(value, PerMember) for value in values) or not all(bare):
+        return None
+    values[0] = map_tensors(lambda t: t.as_subclass(MemberBatch), prediction)
+    try:
+        return plain(vmap_members(lambda _, own: function(*own), (), values, _count_members(prediction)))
+    except Exception:  # A fault of the function itself is raised again when they are.
+        return None
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #666eec3e
 class DPEMLoss:
@@ -140,7 +133,7 @@ class DPEMLoss:
 
     def member_losses(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
         "The loss of each member, along axis 0. A target is shared, unless it is a plain tuple with one for each."
-        n = count_members(prediction)
+        n = _count_members(prediction)
         for target in targets:
             check_count(target, n, "target")
         reduction = reduction or self._reduction
@@ -156,17 +149,15 @@ class DPEMLoss:
             self.lossfn.reduction = before
 
     def _compute(self, lossfn: Any, prediction: Any, targets: Sequence[Any]) -> Tensor:
-        target = stacked_if_tuple(targets[0]) if len(targets) == 1 else None
+        target, losses = stacked_if_tuple(targets[0]) if len(targets) == 1 else None, None
         if isinstance(prediction, Tensor) and isinstance(target, Tensor):
             losses = _usual_losses(lossfn, prediction, target)
-            if losses is not None:
-                return losses
-        if self._batches and can_batch(prediction, targets):
-            try:
-                return apply_to_members(lossfn, prediction, targets, batched=True)
-            except Exception:  # A fault of the loss itself is raised again by the loop.
-                self._batches = False
-        return torch.stack([plain(each) for each in apply_to_members(lossfn, prediction, targets, batched=False)])
+        if losses is None and self._batches:
+            losses = vmapped(lossfn, prediction, targets)
+            self._batches = losses is not None
+        if losses is None:
+            losses = torch.stack([plain(lossfn(*own)) for own in member_arguments(prediction, targets)])
+        return losses
 
     @property
     def reduction(self) -> str:
@@ -176,10 +167,6 @@ class DPEMLoss:
     @reduction.setter
     def reduction(self, value: str) -> None:
         self._reduction = None if value == getattr(self.lossfn, "reduction", "mean") else value
-
-    @property
-    def y_int(self) -> bool:
-        return getattr(self.lossfn, "y_int", False)
 
     def activation(self, output: Any) -> Any:
         "The activation of `lossfn`, for each member of an output of shape `(batch, n, ...)`."
@@ -193,12 +180,12 @@ class DPEMLoss:
         function = getattr(self.lossfn, method, None)
         if function is None or self.of_mean:
             return output if function is None else function(output)
-        results = [function(each) for each in member_outputs(output, count_members(output))]
+        results = [function(*own) for own in member_arguments(output, ())]
         return map_tensors(lambda *each: torch.stack(each, dim=1), *results)
 
     # Settings such as `thresh` stay where the user expects them, on `learn.loss_func`.
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name in ("lossfn", "func"):
+        if name.startswith("_") or name == "lossfn":
             raise AttributeError(name)
         return getattr(self.lossfn, name)
 

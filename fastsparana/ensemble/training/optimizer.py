@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #ac6c955e
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import upload
 from fastsparana.core.members import per_member
+from fastsparana.core.optimizer_state import optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
@@ -270,14 +271,12 @@ def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
         _merge_states(p, opt.state.setdefault(p, {}), states[p])
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #12c0fd1d
-def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep, skipping: Collection[int] = ()) -> None:
-    "Do for each member what `step`, the step of the fastai or torch optimizer `opt`, does for one model."
-    if type(opt) in _ELEMENTWISE_TORCH and not sweep:
-        step()
-        return
+def _step_members(opt: Any, step: Callable[[], Any], sweep: Sweep, skipping: Collection[int]) -> None:
     is_fastai = getattr(step, "__func__", None) is rules.Optimizer.step
     steps = [(cb.func, cb.keywords) if isinstance(cb, partial) else (cb, {}) for cb in opt.cbs] if is_fastai else []
-    if not steps or any(rule not in _BATCHED for rule, _ in steps):
+    if type(opt) in _ELEMENTWISE_TORCH and not sweep:
+        step()
+    elif not steps or any(rule not in _BATCHED for rule, _ in steps):
         _step_each_member(opt, step, sweep)
     elif steps == _ADAMW and _has_plain_state(opt):
         _step_adamw(opt, sweep, skipping)
@@ -285,3 +284,29 @@ def step_members(opt: Any, step: Callable[[], Any], sweep: Sweep, skipping: Coll
         _step_batched(opt, steps, sweep)
     else:
         step()
+
+
+def _step_without(members: Sequence[int], opt: Any, step: Callable[[], Any]) -> None:
+    "Take `step`, and undo what it did to the weights and moments of `members`."
+    stacks = [
+        t.data for p in optimized_parameters(opt) for t in (p, *parameter_state(opt, p).values()) if _follows(t, p)
+    ]
+    index = upload(torch.tensor(members), stacks[0].device)
+    rows = [stack[index.to(stack.device)] for stack in stacks]
+    step()
+    for stack, before in zip(stacks, rows, strict=True):
+        stack[index.to(stack.device)] = before
+
+
+@contextmanager
+def stepping_members(opt: Any, sweep: Sweep, skipping: Sequence[int] = ()) -> Iterator[None]:
+    "In this block, `opt.step` does for each member, but for those in `skipping`, what it does for one model."
+    inner = opt
+    while "opt" in vars(inner):
+        inner = inner.opt
+    with ExitStack() as stack:
+        step = partial(_step_members, inner, inner.step, sweep, set(skipping))
+        stack.enter_context(override_attribute(inner, "step", step))
+        if skipping:
+            stack.enter_context(override_attribute(opt, "step", partial(_step_without, skipping, opt, opt.step)))
+        yield
