@@ -175,7 +175,7 @@ def overhead(_):
     ):
         x, y = (each[: bs * steps] for each in mnist("train"))
         learn = make_learner(Recipe("static", sparsity, bs=bs), x, y, widths)
-        rigl = RigLCallback(end=1, anneal=False)
+        rigl = RigLCallback(every=100, end=1, anneal=False)
         fits = {"static": partial(learn.fit, 1, 1e-3), "rigl": partial(learn.fit, 1, 1e-3, cbs=rigl)}
         static, rewired = interleaved_medians(fits, rounds=3).values()
         times = (f"{1000 * each / steps:.2f}" for each in (static, rewired))

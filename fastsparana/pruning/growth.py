@@ -14,9 +14,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
-from fastsparana.pruning.inputs import watching
 from fastsparana.pruning.ranking import highest
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.operators import run_gradients
@@ -90,11 +90,12 @@ class GradientFactors:
             if operator is not torch.ops.fastsparana.sparse_product_backward.default:
                 return operator(*args, **kwargs)
             grad, x, _, crow, _, window, _ = args
-            if owner := owners.get(_place(crow)):
-                self.products[owner].append((x.detach().as_subclass(Tensor), grad.detach().as_subclass(Tensor), window))
+            with torch_internals.DisableTorchFunction():
+                if owner := owners.get(_place(crow)):
+                    self.products[owner].append((x.detach(), grad.detach(), window))
             return run_gradients(*args)  # The operator would import torch's compiler.
 
-        return watching(run)
+        return torch_internals.operator_mode(run)
 
     def _blocks(self, layer: LayerWeights, member: int) -> Iterator[tuple[int, Tensor]]:
         "The first position of each block of the dense gradient, and the block, averaged over the ranks."

@@ -7,9 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/pruning/inputs.ipynb #32d71e79
 import math
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -25,29 +25,6 @@ from fastsparana.sparse.operators import run_gradients
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1, "addmv": 1}
 _LOOKUPS = {"embedding", "_embedding_bag", "_embedding_bag_forward_only"}
 _RESCALINGS = {"_to_copy", "clone", "mul", "div", "native_dropout", "_weight_norm_interface"}
-
-# %% ../../nbs/api/pruning/inputs.ipynb #a0a86609
-@cache
-def _watcher() -> type:
-    class Watcher(torch_internals.TorchDispatchMode):
-        see: Any
-
-        @classmethod
-        def _should_skip_dynamo(cls) -> bool:
-            return False  # which saves importing it
-
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            with torch_internals.DisableTorchFunction():
-                return self.see(operator, args, kwargs or {})
-
-    return Watcher
-
-
-def watching(run: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
-    "A block in which `run(operator, args, kwargs)` stands in for each of torch's operators, in backward passes too."
-    watcher = _watcher()()
-    watcher.see = run
-    return watcher
 
 # %% ../../nbs/api/pruning/inputs.ipynb #4d6b3c00
 class Sums(NamedTuple):
@@ -130,11 +107,16 @@ class InputSums:
         return self._origins.get(value.untyped_storage()) if is_plain else None
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = operator(*args, **kwargs)
+        with torch_internals.DisableTorchFunction():
+            self._see(operator.overloadpacket.__name__, args, result)
+        return result
+
+    def _see(self, name: str, args: Any, result: Any) -> None:
         def add(weight: Tensor, sums: Tensor) -> None:
             key = (*self._origin(weight), _view(weight), sums.shape)
             self._totals[key] = sums + self._totals.get(key, 0)
 
-        name, result = operator.overloadpacket.__name__, operator(*args, **kwargs)
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             if self._origin(left):
@@ -150,13 +132,13 @@ class InputSums:
             for each in args[:2]:
                 if (origin := self._origin(each)) and each.shape == copy.shape:
                     self._origins[copy.untyped_storage()] = origin[0], (*origin[1], (_view(each), _view(copy)))
-        return result
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         "Add what the model does inside the block. Fused kernels, which would hide the products, are switched off."
         with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(False))
+            if "torch._dynamo" in sys.modules:  # Only then can the model be a compiled one.
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
             if any(layer.kind == "recurrent" for layer in self._layers):
@@ -167,7 +149,7 @@ class InputSums:
             for layer in self._layers:  # Our own fused paths stand aside for a layer with a hook.
                 stack.enter_context(layer.module.register_forward_pre_hook(lambda *_: None))
             stack.enter_context(one_by_one(self._model, "the inputs of its layers are being recorded"))
-            stack.enter_context(watching(self._run))
+            stack.enter_context(torch_internals.operator_mode(self._run))
             yield
 
     def of(self, layer: LayerWeights) -> Sums:

@@ -70,7 +70,7 @@ def reading(target: Any, dl: Any, n_batches: int | None, purpose: str, **options
         if step is None:
             raise ValueError(f"{purpose} needs data, and the loader has no batches.")
 
-    with ExitStack() as stack:
+    with torch.inference_mode(False), ExitStack() as stack:
         for callback in () if isinstance(target, nn.Module) else target.cbs:
             if isinstance(callback, MixedPrecision):  # With no loss scaler, a float16 gradient would round to zero.
                 stack.enter_context(override_attribute(callback, "in_side_passes", False))

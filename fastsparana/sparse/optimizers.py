@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/sparse/optimizers.ipynb #a0146bba
 import sys
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, wraps
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -61,23 +61,47 @@ def _hook_torch() -> None:
     register_optimizer_step_post_hook(lambda opt, *_: _zero_pruned(opt))
 
 
+def _caught_up(step: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(step)
+    def caught_up(opt: Any, *args: Any, **kwargs: Any) -> Any:
+        catch_up(opt)
+        return step(opt, *args, **kwargs)
+
+    return caught_up
+
+
+@cache
+def _hook_fastai() -> None:
+    from fastai.callback.core import TrainEvalCallback
+    from fastai.optimizer import Optimizer
+
+    TrainEvalCallback.reads_sparse_gradients = True  # or a tree model would keep them from these events
+    TrainEvalCallback.before_step = lambda callback: catch_up(callback.learn.opt)
+    TrainEvalCallback.after_step = lambda callback: _zero_pruned(callback.learn.opt)
+    for kind in (Optimizer, *Optimizer.__subclasses__()):  # which may be stepped with no Learner
+        if "step" in vars(kind):
+            kind.step = _caught_up(kind.step)
+
+
 def _hook_steps() -> None:
     _hook_torch()
-    if (fastai := sys.modules.get("fastai.callback.core")) is not None:
-        fastai.TrainEvalCallback.reads_sparse_gradients = True  # or a tree model would keep them from these events
-        fastai.TrainEvalCallback.before_step = lambda callback: catch_up(callback.learn.opt)
-        fastai.TrainEvalCallback.after_step = lambda callback: _zero_pruned(callback.learn.opt)
+    if "fastai.optimizer" in sys.modules:
+        _hook_fastai()
 
 # %% ../../nbs/api/sparse/optimizers.ipynb #c9a83a7a
+class _ModelEdit(Edit):
+    "An edit of a bare model, whose optimizers are not known."
+
+
 def follow(edit: Edit, parameter: Tensor, change: Change | None) -> None:
-    "Apply `change` to the edit's optimizers, or else leave it for the next that steps. None says that no state carries over."
+    "Apply `change` to the edit's optimizers, or leave it for a bare model's. None says that no state carries over."
     _hook_steps()
     _up_to_date.clear()
     waiting = _waiting.setdefault(parameter, [])
     edit.cover(waiting)
     if change is None:
         waiting.clear()
-    elif not edit.optimizers:
+    elif isinstance(edit, _ModelEdit):
         waiting.append(change)
     else:
         for opt in edit.optimizers:
@@ -92,8 +116,9 @@ def enforce(masks: Masks) -> None:
 
 def editing(target: Any, *covered: Any) -> Edit:
     "An `Edit` of a model, or of a Learner's model and optimizer."
-    is_model = isinstance(target, torch.nn.Module)
-    optimizers = [] if is_model or target.opt is None else [target.opt]
-    for opt in optimizers:
-        catch_up(opt)
-    return Edit(target if is_model else target.model, *covered, optimizers=optimizers)
+    if isinstance(target, torch.nn.Module):
+        return _ModelEdit(target, *covered)
+    if target.opt is None:
+        return Edit(target.model, *covered)
+    catch_up(target.opt)
+    return Edit(target.model, *covered, optimizers=[target.opt])

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/sparse/surgery.ipynb #437997c0
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -32,21 +33,25 @@ def transform_parameter(edit: Edit, parameter: Tensor, transform: Transform) -> 
     parameter.grad = None if grad is None else transform(grad.to_dense()).detach()  # fastai refuses a view
 
 
+def _zero_state(reference: "weakref.ref[Tensor]", opt: Any, parameter: Tensor) -> None:
+    if (mask := reference()) is not None:  # A mask that was replaced before any step is not kept alive for this.
+        map_state(opt, parameter, mask.shape, lambda tensor: tensor.where(mask.to(tensor.device), 0))
+
+
 def mask_weights(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
     "Give a layer `mask`, which is shaped as its parameter, for good."
     set_mask(layer.holder, layer.key, mask)
     zero_outside(edit, layer, mask)
+    follow(edit, layer.parameter, partial(_zero_state, weakref.ref(mask)))
 
 
 def zero_outside(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
-    "Zero a layer's weights, gradient and optimizer state where `mask` is false. The other weights keep their values."
+    "Zero a layer's weights and gradient where `mask` is false. The other weights keep their values."
     parameter, pruned = layer.parameter, ~mask
     old = edit.keep(parameter)
     parameter.detach().masked_fill_(pruned, 0)
     if parameter.grad is not None:
         parameter.grad = parameter.grad * mask if parameter.grad.is_sparse else parameter.grad.masked_fill(pruned, 0)
-    for opt in edit.optimizers:
-        map_state(opt, parameter, parameter.shape, lambda tensor: tensor.masked_fill(pruned.to(tensor.device), 0))
     if layer.gain_name is not None:
         # Weight normalisation would stretch the weights that are left to the old length.
         gain, shrinkage = getattr(layer.holder, layer.gain_name), layer.lengths(parameter.detach()) / layer.lengths(old)

@@ -98,12 +98,12 @@ def test_training_goes_on_as_if_nothing_had_been_converted(build, only_the_model
         assert_close(weights(converted.model), weights(masked.model), rtol=1e-7, atol=1e-8)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
-def test_a_torch_optimizer_follows_edits_of_the_bare_model(kind):
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad, OPTIMIZERS["adam"], OPTIMIZERS["ranger"]])
+def test_an_optimizer_with_no_learner_follows_edits_of_the_bare_model(kind):
     results = []
     for edits in ([], [partial(to_sparse, min_sparsity=0), partial(to_dense, keep_pruned=True), to_sparse]):
         model, (x, y) = mlp(0).double(), data()
-        opt = kind(model.parameters())
+        opt = kind(model.parameters(), lr=0.01)
         for step in range(4):
             cross_entropy(model(x.double()), y).backward()
             opt.step()
@@ -126,6 +126,16 @@ def test_a_second_learner_of_the_same_model_trains_on(name):
             learn.fit(1)
             assert torch.equal(weights(learn.model)[0] != before, before != 0)
         convert(first.model)
+
+
+def test_edits_from_before_the_first_fit_leave_loaded_moments_alone():
+    trained, fresh = learner(mlp()), learner(mlp())
+    trained.fit(1)
+    trained.save("trained")
+    to_dense(to_sparse(prune(fresh, 0.8, rewind_to=state(trained.model)), 0)).load("trained")
+    for learn in (trained, fresh):
+        learn.fit(1)
+    assert_same_state(fresh.model, state(trained.model))
 
 
 def test_a_converted_model_is_freed():

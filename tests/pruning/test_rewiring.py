@@ -172,6 +172,13 @@ def test_the_gradient_of_a_side_pass_does_not_steer_growth():
     assert_close(*(weights(learn.model) for learn in learners))
 
 
+def test_rigl_in_a_compiled_model():
+    models = [sparsify(mlp(0), 0.8), torch.compile(sparsify(mlp(0), 0.8), backend="aot_eager")]
+    for model in models:
+        learner(model).fit(1, cbs=RigLCallback(every=2))
+    assert_close(*map(weights, models))
+
+
 def test_rigl_warns_if_it_sees_no_gradient():
     learn = learner(sparsify(mlp(), 0.8))
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x), pytest.warns(match="grows nothing"):

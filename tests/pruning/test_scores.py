@@ -71,6 +71,23 @@ def test_contributions_reach_a_projection_that_is_never_called(sparse):
     assert type(attention.out_proj) is kind
 
 
+@pytest.mark.parametrize("score", ["gradient", "abs_contribution"])
+def test_scores_of_a_compiled_model_and_in_inference_mode(score):
+    learn = learner(sparsify(mlp(), {"0": 0.5}))
+    expected = list(weight_scores(learn, score).values())
+    with torch.inference_mode():
+        assert_close(list(weight_scores(learn, score).values()), expected)
+    learn.model = torch.compile(learn.model, backend="aot_eager")
+    assert_close(list(weight_scores(learn, score).values()), expected)
+
+
+def test_contributions_build_no_graph():
+    model, seen = mlp(), []
+    model.register_forward_hook(lambda _, args, output: seen.append(output.requires_grad))
+    weight_scores(model, "abs_contribution", dl=[data()])
+    assert seen == [False]
+
+
 def test_contributions_need_no_tensor_of_batch_by_out_by_in():
     layer, x = nn.Linear(200, 200), torch.randn(500, 200)
     assert peak_memory(lambda: weight_scores(layer, "abs_contribution", dl=[x])) < 0.05 * 500 * 200 * 200 * 4
