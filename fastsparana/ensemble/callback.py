@@ -329,7 +329,7 @@ class EnsembleCallback(ScopedCallback):
     def before_validate(self) -> None:
         self._alive = finite_members(list(self.learn.model.parameters()))
         if not self._gathering():
-            self.scores = MemberScores(self.learn.metrics, self._alive.tolist())
+            self.scores = MemberScores(self.learn, self._alive.tolist())
         diverged = set((~self._alive).nonzero().flatten().tolist()) - self._reported
         if diverged and not in_lr_find(self.learn):
             self._reported |= diverged

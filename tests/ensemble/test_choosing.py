@@ -1,13 +1,14 @@
 """No leak into out-of-fold results, and no wrong choice of member or snapshot."""
 
 import random
+from collections import Counter
 from functools import partial
 
 import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import SGD, CategoryBlock, Datasets, Transform, accuracy, top_k_accuracy
+from fastai.basics import SGD, CategoryBlock, Datasets, Metric, Transform, accuracy, top_k_accuracy
 from fastai.callback.all import MixUp, SaveModelCallback
 from fastai.layers import ConvLayer
 from fastai.tabular.all import TabularDataLoaders, tabular_learner
@@ -124,6 +125,29 @@ def test_metrics_of_one_name_each_get_a_column():
     learn = together(make_dls(), metrics=[partial(top_k_accuracy, k=1), partial(top_k_accuracy, k=3), accuracy])
     scores = learn.member_scores()
     assert scores.top_k_accuracy.equals(scores.accuracy) and scores.top_k_accuracy_2.tolist() == [1, 1, 1]
+
+
+class Hits(Metric):
+    def __init__(self):
+        self.counts = Counter()
+
+    def reset(self):
+        self.counts.clear()
+
+    def accumulate(self, learn):
+        self.counts.update((learn.pred.argmax(1) == learn.y).tolist())
+
+    @property
+    def value(self):
+        return self.counts[True] / self.counts.total()
+
+
+def test_a_metric_that_counts_in_place_does_not_pool_the_members():
+    learn = together(make_dls(), lrs=[1e-5, 1e-2, 1e-1], metrics=[Hits(), accuracy])
+    learn.fit(3)
+    scores, (_, hits, expected) = learn.member_scores(), learn.validate()
+    assert scores.accuracy.nunique() > 1 and scores.hits.tolist() == pytest.approx(scores.accuracy.tolist())
+    assert hits == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("fit", ["fit", "fit_one_cycle"])

@@ -19,6 +19,7 @@ from fastcore.basics import detuplify
 from torch import Tensor
 
 from fastsparana.ensemble.engine.batches import map_tensors, members_first, unstack_members
+from fastsparana.ensemble.engine.stacking import detached_copy
 from fastsparana.ensemble.training.loss import member_arguments, vmapped
 
 # %% ../../../nbs/api/ensemble/training/records.ipynb #b8a2116c
@@ -91,17 +92,23 @@ def distinct_names(metrics: Any) -> list[str]:
     return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
 
 
+def _blank_copy(metric: Any, learn: Any) -> Any:
+    "A metric of the user's may count in an object that it holds, so its copy shares only the parts of the Learner."
+    is_fastais = type(metric).__module__.startswith("fastai.")
+    blank = copy(metric) if is_fastais else detached_copy(metric, {id(x): x for x in (learn, *vars(learn).values())})
+    blank.reset()
+    return blank
+
+
 class MemberScores:
     "The loss and the metrics of each live member over one validation pass."
 
-    def __init__(self, metrics: Any, alive: list[bool]) -> None:
+    def __init__(self, learn: Any, alive: list[bool]) -> None:
         self.alive, self.loss = alive, RunningMean()
-        named = zip(distinct_names(metrics), metrics, strict=True)
-        self._copies = {name: [copy(each) for _ in alive] for name, each in named if not isinstance(each, ValueMetric)}
-        self._batched = {name for name, copies in self._copies.items() if type(copies[0]) is AvgMetric}
-        for copies in self._copies.values():
-            for each in copies:
-                each.reset()
+        named = zip(distinct_names(learn.metrics), learn.metrics, strict=True)
+        metrics = {name: metric for name, metric in named if not isinstance(metric, ValueMetric)}
+        self._copies = {name: [_blank_copy(metric, learn) for _ in alive] for name, metric in metrics.items()}
+        self._batched = {name for name, metric in metrics.items() if type(metric) is AvgMetric}
 
     def add(self, learn: Any, losses: Tensor) -> None:
         size = find_bs(learn.yb)
