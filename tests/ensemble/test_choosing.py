@@ -60,7 +60,7 @@ def test_folds_of_a_checkpoint_are_refused_beside_rows_in_another_order():
     learn = folds(table)
     learn.fit(1)
     learn.save("folds")
-    assert folds(table).load("folds").oof_scores().equals(learn.oof_scores())
+    assert folds(table.assign(note="unused")).load("folds").oof_scores().equals(learn.oof_scores())
     with pytest.raises(ValueError, match="other rows"):
         folds(table[::-1]).load("folds").oof_scores()
 

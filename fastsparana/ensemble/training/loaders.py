@@ -18,7 +18,6 @@ from operator import itemgetter
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -70,10 +69,8 @@ def _transforms(loader: Any, stage: str) -> list[Any]:
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #8339441b
 def _checksum(value: Any) -> int:
-    "Of a tensor, an image, a table's row, a number or a text. Anything else may not be the same in another process."
-    if isinstance(getattr(value, "items", None), pd.Series):  # fastai's wrapper of a row
-        value = value.items
-    elif isinstance(value, Tensor):
+    "Of a tensor, an image, a table, a number or a text. Anything else may not be the same in another process."
+    if isinstance(value, Tensor):
         value = plain(value).cpu().double().numpy(force=True)
     elif not (isinstance(value, Number | str) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
         return 0
@@ -90,7 +87,9 @@ def fingerprint(train: Any) -> int:
         for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
             seed(0)
         rows = np.linspace(0, loader.n - 1, min(loader.n, 32), dtype=int).tolist()
-        return list(zip(*(map(_checksum, leaves(loader.create_item(row))) for row in rows), strict=False))
+        table = getattr(loader.dataset, "all_cols", None)  # what a model reads of fastai's tabular data
+        items = map(loader.create_item, rows) if table is None else [table.iloc[rows]]
+        return list(zip(*(map(_checksum, leaves(item)) for item in items), strict=False))
 
     with undisturbed_randomness(), in_order(train) as loader:
         steady = [first for first, second in zip(fields(), fields(), strict=False) if first == second]

@@ -7,11 +7,13 @@ __all__ = ['DPEMLoss', 'dpemloss']
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #19f17b0c
 from collections.abc import Callable, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from fastai.learner import replacing_yield
 from fastai.losses import BaseLoss
 from fastai.torch_core import TensorBase
 from torch import Tensor, nn
@@ -141,12 +143,8 @@ class DPEMLoss:
             return self._compute(self.lossfn, prediction, targets)
         if not hasattr(self.lossfn, "reduction"):
             return self._compute(partial(self.lossfn, reduction=reduction), prediction, targets)
-        before = self.lossfn.reduction
-        try:
-            self.lossfn.reduction = reduction
+        with contextmanager(replacing_yield)(self.lossfn, "reduction", reduction):
             return self._compute(self.lossfn, prediction, targets)
-        finally:
-            self.lossfn.reduction = before
 
     def _compute(self, lossfn: Any, prediction: Any, targets: Sequence[Any]) -> Tensor:
         target, losses = stacked_if_tuple(targets[0]) if len(targets) == 1 else None, None
