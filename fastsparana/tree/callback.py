@@ -45,10 +45,10 @@ def _rows_pay(table: Tensor) -> bool:
 
 def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
     "What `GradientClip` does, for sparse gradients too."
-    parameters = [each for each in model.parameters() if each.grad is not None]
-    for each in parameters:
-        each.grad = each.grad.coalesce() if each.grad is not None and each.grad.is_sparse else each.grad
-    grads = [each.grad for each in parameters if each.grad is not None]
+    for each in model.parameters():
+        if each.grad is not None and each.grad.is_sparse:
+            each.grad = each.grad.coalesce()
+    grads = [each.grad for each in model.parameters() if each.grad is not None]
     entries = [torch_internals.coo_values(grad) if grad.is_sparse else grad for grad in grads]
     scale = (clip.max_norm / (nn.utils.get_total_norm(entries, clip.norm_type) + 1e-6)).clamp(max=1.0)
     for values in entries:

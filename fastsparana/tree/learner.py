@@ -45,27 +45,17 @@ class _Recipe:
     hidden_sz: int
     dropout: float
     emb_dropout: float
-    lr: float
-    word_lr_scale: float = 1.0  # the word vectors' rate over the others'
+    lr: float = 0.025
+    word_lr_scale: float = 2.0  # the word vectors' rate over the others'
     initial_sum: float = 0.0
     word_initial_sum: float = 1e-3
     emb_std: float = 0.02
 
 
 _RECIPES = {
-    "rnn": _Recipe(RvNNCell, 35, 35, dropout=0.1, emb_dropout=0.4, lr=0.025, word_lr_scale=4.0, initial_sum=0.1),
-    "rntn": _Recipe(RNTNCell, 25, 25, dropout=0.1, emb_dropout=0.3, lr=0.03, word_lr_scale=2.0, initial_sum=10.0),
-    "lstm": _Recipe(
-        TreeLSTMCell,
-        300,
-        150,
-        dropout=0.5,
-        emb_dropout=0.7,
-        lr=0.025,
-        word_lr_scale=2.0,
-        word_initial_sum=0.0,
-        emb_std=0.1,
-    ),
+    "rnn": _Recipe(RvNNCell, 35, 35, dropout=0.1, emb_dropout=0.4, word_lr_scale=4.0, initial_sum=0.1),
+    "rntn": _Recipe(RNTNCell, 25, 25, dropout=0.1, emb_dropout=0.3, lr=0.03, initial_sum=10.0),
+    "lstm": _Recipe(TreeLSTMCell, 300, 150, dropout=0.5, emb_dropout=0.7, word_initial_sum=0.0, emb_std=0.1),
 }
 _RECIPES["child_sum"] = replace(_RECIPES["lstm"], cell=ChildSumCell)
 _OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0, emb_std=0.1)
@@ -108,12 +98,12 @@ def tree_model(
             raise TypeError("vectors must be read_word_vectors(path) or WordVectors(words, matrix).")
         if emb_sz not in (None, vectors.matrix.shape[1]):
             raise ValueError(f"emb_sz is {emb_sz}, but the vectors have {vectors.matrix.shape[1]} dimensions.")
+        emb_sz = vectors.matrix.shape[1]
+    elif isinstance(cell, str) and recipe.emb_sz == recipe.hidden_sz:
+        emb_sz, hidden_sz = emb_sz or hidden_sz, hidden_sz or emb_sz  # the leaves are the word vectors
     if isinstance(cell, str):
-        if recipe.emb_sz == recipe.hidden_sz:  # the leaves are the word vectors, so one size gives the other
-            emb_sz, hidden_sz = emb_sz or hidden_sz, hidden_sz or (emb_sz if vectors is None else None)
-        emb_sz = (emb_sz or recipe.emb_sz) if vectors is None else vectors.matrix.shape[1]
-        cell = recipe.cell(emb_sz, hidden_sz or recipe.hidden_sz)
-    emb_sz = (emb_sz or getattr(cell, "emb_sz", hidden_sz)) if vectors is None else vectors.matrix.shape[1]
+        cell = recipe.cell(emb_sz or recipe.emb_sz, hidden_sz or recipe.hidden_sz)
+    emb_sz = emb_sz or getattr(cell, "emb_sz", hidden_sz)
     dropout = recipe.dropout if dropout is None else dropout
     emb_dropout = recipe.emb_dropout if emb_dropout is None else emb_dropout
     model = TreeModel(len(dls.word_vocab), n_out or get_c(dls), cell, emb_sz, dropout, emb_dropout, recipe.emb_std)
@@ -136,11 +126,8 @@ def tree_learner_args(
     recipe = _recipe(cell)
     defaults: dict[str, Any] = {"splitter": _words_and_rest}
     if "opt_func" not in kwargs:
-        by_group = {
-            "initial_sum": [recipe.word_initial_sum, recipe.initial_sum],
-            "lr_scale": [recipe.word_lr_scale, 1.0],
-        }
-        options = {"initial_sum": recipe.initial_sum} if "splitter" in kwargs else by_group
+        sums, scales = [recipe.word_initial_sum, recipe.initial_sum], [recipe.word_lr_scale, 1.0]
+        options = {"initial_sum": sums[1]} if "splitter" in kwargs else {"initial_sum": sums, "lr_scale": scales}
         defaults |= {"opt_func": partial(Adagrad, **options), "lr": recipe.lr}
     return defaults | kwargs | {"cbs": [TreeCallback(), *L(kwargs.get("cbs"))]}
 

@@ -16,7 +16,7 @@ from fastcore.basics import GetAttr
 from torch import Tensor
 
 from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels
-from fastsparana.tree.network.classifier import fused_loss
+from fastsparana.tree.network.fused import fused_loss
 
 # %% ../../nbs/api/tree/metrics.ipynb #65a278bc
 class TreeLoss:

@@ -6,8 +6,9 @@
 __all__ = []
 
 # %% ../../nbs/api/tree/structure.ipynb #358b61b5
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
 
 MAX_NODES = 1_000_000
 TOO_LARGE = f"the tree has more than {MAX_NODES:,} nodes, which is the limit"
@@ -45,12 +46,24 @@ def word_order(worded: Sequence[int]) -> tuple[int, ...] | None:
     return None if list(worded) == sorted(worded) else tuple(worded)
 
 # %% ../../nbs/api/tree/structure.ipynb #a747c2d7
-def post_order(children: Sequence[Sequence[int]], root: int) -> list[int]:
-    order, pending = [], [root]
+Description = tuple[Sequence[Any], str | None, str | None, int | None]  # children, word, label, place in the sentence
+
+
+def from_nested(root: Any, describe: Callable[[Any], Description]) -> Nodes:
+    "The tree under `root`, however it is stored. Words need places only if their order may not be post-order."
+    rows: list[tuple[Any, ...]] = []  # from the root down and from right to left, which is post-order reversed
+    pending = [(root, -1)]
     while pending:
-        order.append(pending.pop())
-        pending.extend(children[order[-1]])
-    return order[::-1]
+        item, parent = pending.pop()
+        children, word, label, place = describe(item)
+        if (row := len(rows)) == MAX_NODES:
+            raise ValueError(TOO_LARGE)
+        for child in children:
+            pending.append((child, row))
+        rows.append((parent, word, label, place))
+    above, words, labels, places = zip(*reversed(rows), strict=True)
+    placed = sorted((place, node) for node, place in enumerate(places) if place is not None) if any(places) else []
+    return Nodes((*[row - parent for parent in above[:-1]], -1), words, labels, word_order([n for _, n in placed]))
 
 
 def from_children(
@@ -61,16 +74,8 @@ def from_children(
     worded: Sequence[int],
 ) -> Nodes:
     "The tree under `root`. `worded` lists the nodes with words in sentence order, and may name others too."
-    order = post_order(children, root)
-    if len(order) > MAX_NODES:
-        raise ValueError(TOO_LARGE)
-    position = {node: i for i, node in enumerate(order)}
-    parents = [-1] * len(order)
-    for i, node in enumerate(order):
-        for child in children[node]:
-            parents[position[child]] = i
-    sentence = word_order([position[node] for node in worded if node in position])
-    return Nodes(tuple(parents), tuple(words[node] for node in order), tuple(labels[node] for node in order), sentence)
+    places = {node: place for place, node in enumerate(worded)}
+    return from_nested(root, lambda node: (children[node], words[node], labels[node], places.get(node)))
 
 # %% ../../nbs/api/tree/structure.ipynb #ff89f9b6
 def from_parents(parents: Sequence[int], words: Sequence[str | None], labels: Sequence[str | None]) -> Nodes:
@@ -86,12 +91,14 @@ def from_parents(parents: Sequence[int], words: Sequence[str | None], labels: Se
     roots = children.pop()
     if len(roots) > 1:
         raise ValueError(f"there are {len(roots)} roots, the first two being nodes {roots[0] + 1} and {roots[1] + 1}")
-    reached = post_order(children, roots[0]) if roots else []
+    reached = roots[:]
+    for node in reached:
+        reached += children[node]
     if len(reached) < n_nodes:
         stray = min(set(range(n_nodes)) - set(reached))
         raise ValueError(f"the parents form a cycle: node {stray + 1} never leads to a root")
     place = list(range(n_nodes))
-    for node in reached:
+    for node in reversed(reached):
         children[node].sort(key=place.__getitem__)
         if words[node] is None:
             if not children[node]:
@@ -136,13 +143,7 @@ def binarize(nodes: Nodes, to_right: bool) -> Nodes:
             worded[place[node]] = head
             parts.insert(sum(place[part] < place[node] for part in parts), head)
         if to_right:
-            joined = parts[-1]
-            for part in reversed(parts[1:-1]):
-                joined = add([part, joined])
-            children[node] = [parts[0], joined]
+            children[node] = [parts[0], reduce(lambda right, left: add([left, right]), reversed(parts[1:]))]
         else:
-            joined = parts[0]
-            for part in parts[1:-1]:
-                joined = add([joined, part])
-            children[node] = [joined, parts[-1]]
+            children[node] = [reduce(lambda left, right: add([left, right]), parts[:-1]), parts[-1]]
     return from_children(children, len(nodes.parents) - 1, words, labels, worded)

@@ -10,18 +10,10 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
+from fastsparana.tree import structure
 from fastsparana.tree.drawing import draw_tree, tree_svg
-from fastsparana.tree.files.brackets import Spellings, format_brackets, parse_brackets, read_word, unwrapped_labels
-from fastsparana.tree.structure import (
-    MAX_NODES,
-    TOO_LARGE,
-    Nodes,
-    binarize,
-    collapse_unary,
-    from_children,
-    from_parents,
-    word_order,
-)
+from fastsparana.tree.files.brackets import Spellings, format_brackets, nltk_nodes, parse_brackets
+from fastsparana.tree.structure import MAX_NODES, TOO_LARGE, Nodes, from_children, word_order
 
 _FORMAT = 1
 
@@ -86,7 +78,7 @@ class Tree:
         labelled: bool | None = None,  # Whether a bracket starts with its label; by default, told from the text
     ) -> Self:
         "The tree that `text` writes out."
-        trees = parse_brackets(text.removeprefix("\ufeff"), labelled)
+        trees = list(parse_brackets(text.removeprefix("\ufeff"), labelled))
         if len(trees) > 1:
             raise ValueError(f"The text holds {len(trees)} trees. Tree.parse reads one, and read_trees a whole file.")
         return cls.from_nodes(*trees[0])
@@ -106,35 +98,14 @@ class Tree:
             raise ValueError(f"there are {len(labels)} labels for {n_nodes} nodes")
         padded = [*map(_checked_word, words), *[None] * (n_nodes - len(words))]
         texts = [None] * n_nodes if labels is None else [_label_text(label) for label in labels]
-        return cls.from_nodes(from_parents([operator.index(parent) for parent in parents], padded, texts))
+        return cls.from_nodes(structure.from_parents([*map(operator.index, parents)], padded, texts))
 
     @classmethod
     def from_nltk(cls, tree: Any) -> Self:
         "The tree that an `nltk.Tree` holds, as `parse` would read its brackets."
         if not callable(getattr(tree, "label", None)):
             raise TypeError(f"from_nltk takes an nltk.Tree, not {type(tree).__name__}.")
-        items, children = [tree], []
-        words: list[str | None] = []
-        for item in items:
-            is_bracket = isinstance(item, list)
-            if is_bracket and not item:
-                raise ValueError(f"The bracket ({item.label()}) holds no word.")
-            leaf = (
-                item
-                if not is_bracket
-                else item[0]
-                if len(item) == 1 and not isinstance(item[0], list | tuple)
-                else None
-            )
-            # Chunkers give (word, tag) pairs as leaves.
-            words.append(_checked_word(leaf and read_word(leaf[0] if isinstance(leaf, tuple) else str(leaf))))
-            children.append(range(len(items), len(items) + (len(item) if leaf is None else 0)))
-            items.extend(item if leaf is None else ())
-            if len(items) > MAX_NODES:
-                raise ValueError(TOO_LARGE)
-        tags = [i.label() if hasattr(i, "label") else i[1] if isinstance(i, tuple) else None for i in items]
-        root, labels = unwrapped_labels(children, [_label_text(tag) for tag in tags])
-        return cls.from_nodes(from_children(children, root, words, labels, ()))
+        return cls.from_nodes(nltk_nodes(tree))
 
     @classmethod
     def from_spacy(
@@ -228,7 +199,7 @@ class Tree:
     ) -> Self:
         "The tree with each chain of only children made one node."
         _check_choice("keep", keep, "top", "bottom")
-        return self.from_nodes(collapse_unary(self._nodes, keep == "top"))
+        return self.from_nodes(structure.collapse_unary(self._nodes, keep == "top"))
 
     def binarize(
         self,
@@ -237,8 +208,10 @@ class Tree:
     ) -> Self:
         "A binary tree over the same words. New nodes have no label, and a parent's own word becomes a new leaf."
         _check_choice("direction", direction, "right", "left")
-        collapsed = self.collapse_unary(keep)
-        return self if self.is_binary else self.from_nodes(binarize(collapsed._nodes, direction == "right"))
+        _check_choice("keep", keep, "top", "bottom")
+        if self.is_binary:
+            return self
+        return self.from_nodes(structure.binarize(self.collapse_unary(keep).nodes, direction == "right"))
 
     def show(
         self,

@@ -199,3 +199,22 @@ def test_an_ensemble_on_its_own_batches_predicts_annotates_and_exports(data):
         assert each.annotate(tree) == tree.with_labels(probabilities.argmax(1).tolist())
     torch.testing.assert_close(learn.member(1).get_preds()[0][0], logits[1][-1].softmax(0))
     assert learn.averaged().predict(tree)[0] in dls.vocab
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        partial(PruneCallback, 0.5, rounds=2, layers=["embedding"]),
+        partial(PruneCallback, 0.5, "gradient", rounds=2, layers=["embedding"]),
+        partial(DropConnectCallback, {"embedding": 0.5}),
+    ],
+    ids=["magnitude", "gradient", "dropconnect"],
+)
+def test_a_plugin_on_the_word_vectors_trains_as_it_does_with_dense_gradients(make):
+    models = []
+    for cbs in ([make()], [make(), Seen()], []):  # `Seen` reads gradients, so they are dense
+        learn = small_learner()
+        learn.fit(3, cbs=cbs)
+        models.append(learn.model)
+    assert_same_weights(*models[:2])
+    assert not torch.allclose(models[0].embedding.weight, models[2].embedding.weight)

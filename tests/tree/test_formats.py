@@ -1,3 +1,4 @@
+import gzip
 import random
 import re
 import zipfile
@@ -121,6 +122,7 @@ def test_particular_forms():
         (conllu(0) + "\n# text\n" + conllu(0, 3, 2), 4, "cycle"),
         (conllu(0, 0, 4), 1, "parent 4"),
         (conllu(0, "x" * 100_000), 2, r"'x{39}\.\.\."),
+        (conllu(0) + "\n" + conllu(0).replace("1", "1.0", 1), 3, "word 1 should come next, not '1.0'"),
         (conllu(0, 7), 1, "parent 7"),
         (conllu(0, "_"), 2, "head"),
         (conllu(0) + conllu(0), 2, "word 2 should come next"),
@@ -210,6 +212,18 @@ def test_parent_lists_give_the_bracketed_trees(separator):
     paths = [saved(text, name) for text, name in zip(texts, ["STree.txt", "SOStr.txt", "labels.txt"], strict=True)]
     assert read_parent_trees(*paths) == trees
     assert read_parent_trees(*paths[:2]) == [tree.with_root_label(None) for tree in trees]
+
+
+@pytest.mark.parametrize("parents", ["3|3|0|", "3\t3\t0", "3,3,0,,", "3;3;0"])
+@pytest.mark.parametrize("end", ["", "|"])
+def test_parent_lists_as_a_spreadsheet_saves_them(parents, end):
+    paths = saved(parents, "p.txt"), saved(f"It|works{end}", "s.txt"), saved(f"2|4|3{end}", "y.txt")
+    assert read_parent_trees(*paths) == [Tree.parse("(3 (2 It) (4 works))")]
+
+
+@pytest.mark.parametrize("text", ["(3 (2 It) (4 works))", conllu(2, 0)], ids=["brackets", "conllu"])
+def test_a_compressed_file_gives_the_same_trees(text):
+    assert read_trees(saved(gzip.compress(text.encode()), "trees.gz")) == read_trees(saved(text))
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from fasttransform import Transform
 from fastsparana.tree.files.formats import read_trees, write_trees
 from fastsparana.tree.learner import tree_learner
 from fastsparana.tree.loading.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
+from fastsparana.tree.loading.loader import TreeDL
 from fastsparana.tree.metrics import TreeLoss, node_accuracy, root_accuracy
 from fastsparana.tree.tree import Tree
 from tests.tree.support import GatedCell, quiet, random_trees, recursive_logits, small_dls, small_learner
@@ -211,6 +212,15 @@ def test_item_transforms_run_in_every_epoch():
     dls = block.dataloaders(random_trees(40), bs=4)
     for relabel.label in "03":
         assert dls.one_batch()[1].roots.tolist() == [int(relabel.label)] * 4
+
+
+def test_a_subclass_of_the_loader_makes_its_own_items():
+    class Relabelling(TreeDL):
+        def create_item(self, index):
+            tree, labels = super().create_item(index)
+            return tree, labels.with_root_label("3")
+
+    assert Relabelling(small_dls().valid_ds, bs=13).one_batch()[1].roots.tolist() == [3] * 13
 
 
 def test_a_table_of_brackets_with_a_regression_target():

@@ -10,8 +10,8 @@ from fastsparana.core.memory import peak_memory
 from fastsparana.tree.loading.batch import EncodedTrees, NodeLabels, TreeBatch
 from fastsparana.tree.metrics import TreeLoss
 from fastsparana.tree.network.cells import ChildSumCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.network.fused import run_fused
-from fastsparana.tree.network.model import TreeModel, _dropout
+from fastsparana.tree.network.fused import fused_dropout, run_fused
+from fastsparana.tree.network.model import TreeModel
 from fastsparana.tree.tree import Tree
 from tests.tree.support import CELLS, VOCAB, GatedCell, assert_matches_recursion, model_of, random_trees
 
@@ -140,7 +140,7 @@ def test_the_layout_of_any_selection_describes_its_trees(seed):
 
 
 def test_dropout_drops_its_fraction_and_keeps_the_mean():
-    dropped = _dropout(torch.ones(999, 101), 0.3, training=True)
+    dropped = fused_dropout(torch.ones(999, 101), 0.3)
     assert (dropped == 0).float().mean().item() == pytest.approx(0.3, abs=0.01)
     assert dropped.max().item() == pytest.approx(1 / 0.7, rel=1e-4)
 

@@ -31,8 +31,20 @@ def saved(content, name="vectors.txt"):
         "  " + GLOVE.replace("\n", "\n  "),
         *(pd.DataFrame(MATRIX.numpy(), WORDS).to_csv(sep="\t", index_label=name) for name in ("word", None, False)),
         pd.DataFrame(MATRIX.numpy(), WORDS, ["x", "y", "z"]).to_csv(sep="\t", index_label="name"),
+        "word 0E+00 1E+00 2E+00\n" + GLOVE,
     ],
-    ids=["glove", "word2vec", "windows", "tabs", "indented", "pandas", "blank corner", "no corner", "named columns"],
+    ids=[
+        "glove",
+        "word2vec",
+        "windows",
+        "tabs",
+        "indented",
+        "pandas",
+        "blank corner",
+        "no corner",
+        "named",
+        "exponents",
+    ],
 )
 def test_each_form_gives_the_same_vectors(text):
     vectors = read_word_vectors(saved(text))
@@ -53,6 +65,8 @@ def test_each_form_gives_the_same_vectors(text):
         ("a,1.0,2.0\n", "line 1: a word and then its numbers"),
         ("\n", "line 1: it is empty"),
         ("dog 0 1 2\na 0.5 0.5 0.5\n", "line 1: this may name the columns"),
+        ("my words\t0\t1\t2\na\t0.5\t0.5\t0.5\n", "line 1: this may name the columns"),
+        ("\t0\t1\t2\n\t0.5\t1.5\t1.0\n\t-0.5\t2.5\t1.0\n", "line 1: the lines hold only numbers"),
         ("0.5\t1.5\n-0.5\t2.5\n", "line 1: the lines hold only numbers"),
         ("a \u22120.5 1.5\nb \u22121.5 0.5\n", "line 1: .*convert"),
         ("a nan nan\nb 0.5 0.5\n", "line 1: .*NaN"),
@@ -84,9 +98,6 @@ def test_a_compressed_file_is_read_whole_or_refused(name, compress):
     [
         (b"  1.5 2.5", " "),
         (b"\t\t1.5\t2.5", " "),
-        ("語語".encode()[:-1] + b" 1.5 2.5", "語\ufffd"),
-        (b"a" * 98 + b"\xc3 1.5 2.5", "a" * 98 + "\ufffd"),
-        (b"\xe9t\xe9 1.5 2.5", None),
         (b"version 2.0 1.5 2.5", None),
     ],
 )
@@ -99,7 +110,19 @@ def test_an_odd_word_costs_no_other(line, word, header):
         assert read_word_vectors("vectors.txt").words == [word, "the", "dog"]
     else:
         with pytest.raises(ValueError, match=f"line {1 + bool(header)}"):
-            read_word_vectors("vectors.txt", keep={"été", "version"})
+            read_word_vectors("vectors.txt", keep={"version"})
+
+
+@pytest.mark.parametrize("keep", [None, {"the"}])
+@pytest.mark.parametrize(
+    ("cut", "word"), [("語語".encode()[:-1], "語\ufffd"), (b"a" * 98 + b"\xc3", "a" * 98 + "\ufffd")], ids=["3", "2"]
+)
+def test_a_word_cut_inside_a_character_is_found_and_read_on_request(cut, word, keep):
+    saved(b"3002 1\n" + b"dog 0.25\n" * 3000 + cut + b" 1.5\nthe 0.5\n")
+    with pytest.raises(ValueError, match=r"line 3002: .*encoding=.*errors='replace'"):
+        read_word_vectors("vectors.txt", keep)
+    vectors = read_word_vectors("vectors.txt", keep, errors="replace")
+    assert (vectors.words[-2:], vectors.matrix[-1].item()) == (["the"] if keep else [word, "the"], 0.5)
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])

@@ -1,4 +1,4 @@
-"""The index arrays of a batch of trees, and its dropout masks. As array operations they outlast the RvNN itself."""
+"""The index arrays of a batch of trees. As array operations they outlast the RvNN itself."""
 
 import numpy as np
 
@@ -109,14 +109,3 @@ def schedule(level_starts: np.ndarray, children: np.ndarray, tile_rows: int) -> 
         plan[edges + edge], plan[slots + edge] = child, plan[starts + child + 1]
         plan[starts + child + 1] += 1
     return plan, n_tiles
-
-
-@jit
-def fill_dropout_mask(mask: np.ndarray, p: float, seed: int) -> None:
-    """Fill the flat `mask` with 0 at the rate `p` and 1 / (1 - p) elsewhere, from the SplitMix64 stream of `seed`."""
-    threshold, kept = np.uint64(p * 2.0**32), np.float32(1 / (1 - p))
-    for i in range(len(mask)):
-        bits = np.uint64(seed) + np.uint64(i + 1) * np.uint64(0x9E3779B97F4A7C15)
-        bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        mask[i] = kept if bits >> np.uint64(32) >= threshold else np.float32(0)

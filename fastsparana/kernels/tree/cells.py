@@ -4,25 +4,16 @@
 # RvNN has `size` gates; RNTN has those and then a row of `2 * size` for each output; the LSTM has input, output,
 # update, forget left and forget right. Parent `p` is row `n_words + p` of the states.
 
+from typing import Any
+
 import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fastsparana.kernels.jit import jit
-from fastsparana.kernels.tree.gates import (
-    ONE,
-    add_products,
-    add_quadratic,
-    add_scaled,
-    copy,
-    emit,
-    forget_gradients,
-    gate_gradients,
-    open_gates,
-    outer,
-    sigmoid_in_place,
-    tanh_gradient,
-    tanh_in_place,
-)
-from fastsparana.kernels.tree.products import multiply, pack, start_of
+from fastsparana.kernels.tree import node
+from fastsparana.kernels.tree.products import as_arrays, multiply, packed, padded, start_of, weight_gradient, widened
 from fastsparana.kernels.vectors import at
 
 RVNN, RNTN, LSTM = range(3)
@@ -30,113 +21,104 @@ CHUNK = 48  # parents taken through all the steps together, while their gates ar
 
 
 @jit
-def lstm_leaves(gates: np.ndarray, hidden: np.ndarray, memory: np.ndarray) -> None:
-    """Activate the words' `gates` in place, and fill the first rows of the states."""
-    size = hidden.shape[1]
-    for row in range(len(gates)):
-        own, own_memory = at(start_of(gates), row * 3 * size), at(start_of(memory), row * size)
-        open_gates(own, own_memory, size)
-        emit(own, own_memory, at(start_of(hidden), row * size), size)
-
-
-@jit
-def lstm_leaves_backward(
-    gates: np.ndarray, memory: np.ndarray, d_hidden: np.ndarray, d_memory: np.ndarray, d_gates: np.ndarray
-) -> None:
-    size = memory.shape[1]
-    for row in range(len(gates)):
-        own, d_own = at(start_of(gates), row * 3 * size), at(start_of(d_gates), row * 3 * size)
-        d_h, d_c = at(start_of(d_hidden), row * size), at(start_of(d_memory), row * size)
-        gate_gradients(own, at(start_of(memory), row * size), d_h, d_c, d_own, size)
-
-
-@jit
-def forward(
-    kind: int,
-    level_starts: np.ndarray,
-    children: np.ndarray,
-    weight: np.ndarray,
-    bias: np.ndarray,
-    panels: np.ndarray,
-    hidden: np.ndarray,
-    memory: np.ndarray,
-    pairs: np.ndarray,
-    gates: np.ndarray,
-) -> None:
-    """Fill the parents' rows of `hidden` and `memory`, and keep their `pairs` and `gates` for the backward pass."""
+def _forward(kind: int, layout: tuple, weight: np.ndarray, bias: np.ndarray, saved: tuple) -> None:
+    """Fill `saved`, which starts with the words' states, or with their gates, which are activated in place."""
+    (level_starts, children), (leaves, hidden, memory, pairs, gates) = layout, saved
     size, width, n_words = hidden.shape[1], gates.shape[1], level_starts[0]
-    h, c, all_pairs, all_gates = start_of(hidden), start_of(memory), start_of(pairs), start_of(gates)
-    pack(start_of(weight), 2 * size, len(weight), 1, 2 * size, start_of(panels))
+    h, c, all_pairs = start_of(hidden), start_of(memory), start_of(pairs)
+    for word in range(n_words):
+        own, row = at(start_of(leaves), word * leaves.shape[1]), word * size
+        if kind == LSTM:
+            node.open_gates(own, at(c, row), size)
+            node.emit(own, at(c, row), at(h, row), size)
+        else:
+            node.copy(own, at(h, row), size)
+    panels, padded_bias = packed(weight, True), widened(bias, width)
     for level in range(len(level_starts) - 1):
         level_end = level_starts[level + 1] - n_words
         for first in range(level_starts[level] - n_words, level_end, CHUNK):
             end = min(first + CHUNK, level_end)
             for edge in range(2 * first, 2 * end):
-                copy(at(h, children[edge] * size), at(all_pairs, edge * size), size)
-            inputs, out = at(all_pairs, first * 2 * size), at(all_gates, first * width)
-            multiply(inputs, end - first, 2 * size, start_of(panels), start_of(bias), out, width)
+                node.copy(at(h, children[edge] * size), at(all_pairs, edge * size), size)
+            multiply(pairs[first:end], panels, padded_bias, gates[first:end])
             for parent in range(first, end):
-                own, row = at(all_gates, parent * width), (n_words + parent) * size
+                own, row = at(start_of(gates), parent * width), (n_words + parent) * size
                 if kind == LSTM:
-                    open_gates(own, at(c, row), size)
-                    sigmoid_in_place(at(own, 3 * size), 2 * size)
+                    node.open_gates(own, at(c, row), size)
+                    node.sigmoid_in_place(at(own, 3 * size), 2 * size)
                     for side in range(2):
                         child = at(c, children[2 * parent + side] * size)
-                        add_products(at(own, (3 + side) * size), child, at(c, row), size)
-                    emit(own, at(c, row), at(h, row), size)
+                        node.add_products(at(own, (3 + side) * size), child, at(c, row), size)
+                    node.emit(own, at(c, row), at(h, row), size)
                 else:
-                    copy(own, at(h, row), size)
+                    node.copy(own, at(h, row), size)
                     if kind == RNTN:
-                        add_quadratic(at(own, size), at(all_pairs, parent * 2 * size), at(h, row), size)
+                        node.add_quadratic(at(own, size), at(all_pairs, parent * 2 * size), at(h, row), size)
             if kind != LSTM:
-                tanh_in_place(at(h, (n_words + first) * size), (end - first) * size)
+                node.tanh_in_place(at(h, (n_words + first) * size), (end - first) * size)
 
 
 @jit
-def backward(
-    kind: int,
-    level_starts: np.ndarray,
-    children: np.ndarray,
-    weight: np.ndarray,
-    panels: np.ndarray,
-    hidden: np.ndarray,
-    memory: np.ndarray,
-    pairs: np.ndarray,
-    gates: np.ndarray,
-    d_hidden: np.ndarray,
-    d_memory: np.ndarray,
-    d_gates: np.ndarray,
-    d_pairs: np.ndarray,
-) -> None:
-    """Carry `d_hidden` down to the words in place, and fill `d_gates`. `d_pairs` is `CHUNK + 1` rows of zeros."""
-    size, width, n_words = hidden.shape[1], gates.shape[1], level_starts[0]
-    n_gates, pair_width = len(weight), d_pairs.shape[1]
-    c, d_h, d_c, all_d_gates = start_of(memory), start_of(d_hidden), start_of(d_memory), start_of(d_gates)
-    no_bias = at(start_of(d_pairs), CHUNK * pair_width)
-    pack(start_of(weight), n_gates, 2 * size, 2 * size, 1, start_of(panels))
+def _backward(kind: int, layout: tuple, weight: np.ndarray, saved: tuple, gradients: tuple) -> None:
+    """Carry the gradients of the states down to the words in place, and fill those of the gates."""
+    (level_starts, children), (leaves, hidden, memory, pairs, gates) = layout, saved
+    d_leaves, d_hidden, d_memory, d_gates = gradients
+    size, width, n_words, n_gates = hidden.shape[1], gates.shape[1], level_starts[0], len(weight)
+    c, d_h, d_c, pair_width = start_of(memory), start_of(d_hidden), start_of(d_memory), padded(2 * size)
+    panels, no_bias = packed(weight, False), np.zeros(pair_width, np.float32)
+    d_pairs = np.empty((CHUNK, pair_width), np.float32)
     for level in range(len(level_starts) - 2, -1, -1):
         level_end = level_starts[level + 1] - n_words
         for first in range(level_starts[level] - n_words, level_end, CHUNK):
             end = min(first + CHUNK, level_end)
             for parent in range(first, end):
-                own, d_own = at(start_of(gates), parent * width), at(all_d_gates, parent * n_gates)
+                own, d_own = at(start_of(gates), parent * width), at(start_of(d_gates), parent * n_gates)
                 row = (n_words + parent) * size
                 if kind == LSTM:
-                    gate_gradients(own, at(c, row), at(d_h, row), at(d_c, row), d_own, size)
+                    node.gate_gradients(own, at(c, row), at(d_h, row), at(d_c, row), d_own, size)
                     for side in range(2):
                         gate, child = (3 + side) * size, children[2 * parent + side] * size
                         keep, d_keep = at(own, gate), at(d_own, gate)
-                        forget_gradients(keep, at(c, child), at(d_c, row), d_keep, at(d_c, child), size)
+                        node.forget_gradients(keep, at(c, child), at(d_c, row), d_keep, at(d_c, child), size)
                 else:
-                    tanh_gradient(at(start_of(hidden), row), at(d_h, row), d_own, size)
+                    node.tanh_gradient(at(start_of(hidden), row), at(d_h, row), d_own, size)
                     if kind == RNTN:
-                        outer(d_own, size, at(start_of(pairs), parent * 2 * size), 2 * size, at(d_own, size))
-            inputs = at(all_d_gates, first * n_gates)
-            multiply(inputs, end - first, n_gates, start_of(panels), no_bias, start_of(d_pairs), pair_width)
+                        node.outer(d_own, size, at(start_of(pairs), parent * 2 * size), 2 * size, at(d_own, size))
+            multiply(d_gates[first:end], panels, no_bias, d_pairs)
             for parent in range(first, end):
                 d_pair = at(start_of(d_pairs), (parent - first) * pair_width)
                 for k in range(size if kind == RNTN else 0):
                     products = at(start_of(gates), parent * width + size + 2 * size * k)
-                    add_scaled(products, all_d_gates[parent * n_gates + k], d_pair, 2 * size)
+                    node.add_scaled(products, d_gates[parent, k], d_pair, 2 * size)
                 for side in range(2):
-                    add_scaled(at(d_pair, side * size), ONE, at(d_h, children[2 * parent + side] * size), size)
+                    node.add(at(d_pair, side * size), at(d_h, children[2 * parent + side] * size), size)
+    for word in range(n_words if kind == LSTM else 0):
+        own, d_own, row = at(start_of(leaves), word * 3 * size), at(start_of(d_leaves), word * 3 * size), word * size
+        node.gate_gradients(own, at(c, row), at(d_h, row), at(d_c, row), d_own, size)
+
+
+class PairLevels(torch.autograd.Function):
+    """The hidden state of every row. `leaves` are the words' states, or for the LSTM their gates."""
+
+    @staticmethod
+    def forward(ctx: Any, leaves: Tensor, weight: Tensor, bias: Tensor, layout: Any, kind: int) -> Tensor:
+        size, n_rows, n_parents = weight.shape[1] // 2, layout.n_rows, len(layout.parent_words)
+        hidden, memory = leaves.new_empty(n_rows, size), leaves.new_empty(n_rows if kind == LSTM else 0, size)
+        pairs, gates = leaves.new_empty(n_parents, 2 * size), leaves.new_empty(n_parents, padded(len(weight)))
+        saved = leaves.clone(memory_format=torch.contiguous_format), hidden, memory, pairs, gates
+        ctx.kind, ctx.layout, ctx.n_biases = kind, (layout.level_starts, layout.children), len(bias)
+        _forward(kind, ctx.layout, *as_arrays(weight, bias), as_arrays(*saved))
+        ctx.save_for_backward(weight, *saved)
+        return hidden
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        weight, *saved = ctx.saved_tensors
+        leaves, _, memory, pairs, _ = saved
+        d_hidden, d_gates = grad.clone(memory_format=torch.contiguous_format), grad.new_empty(len(pairs), len(weight))
+        d_leaves = torch.empty_like(leaves) if ctx.kind == LSTM else d_hidden[: len(leaves)]
+        gradients = as_arrays(d_leaves, d_hidden, torch.zeros_like(memory), d_gates)
+        _backward(ctx.kind, ctx.layout, *as_arrays(weight), as_arrays(*saved), gradients)
+        d_weight = weight_gradient(d_gates, pairs) if ctx.needs_input_grad[1] else None
+        return d_leaves, d_weight, d_gates[:, : ctx.n_biases].sum(0), None, None

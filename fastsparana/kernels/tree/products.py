@@ -7,11 +7,14 @@ from typing import Any
 
 import numba
 import numpy as np
+import torch
 from numba import types
-from numba.extending import intrinsic, register_jitable
+from numba.extending import register_jitable
+from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from fastsparana.kernels.jit import Floats, helper, jit
-from fastsparana.kernels.vectors import LANES, at, load, multiply_add, splat, store
+from fastsparana.kernels.vectors import LANES, at, intrinsic, load, multiply_add, splat, store
 
 PANEL = 3 * LANES  # columns computed at once: with four rows, twelve registers of sums
 BLOCK = 128  # rows of a long matrix that are taken at once, to stay in the cache
@@ -21,16 +24,17 @@ _OPTIONS: Any = {"error_model": "numpy", "fastmath": {"reassoc", "contract"}, "n
 vectorised: Any = numba.njit(**_OPTIONS)
 
 
-def _start_of(typing: Any, array: Any) -> Any:
-    """The pointer to a contiguous array's first element. The caller keeps the array alive."""
+@intrinsic
+def start_of(typing: Any, array: Any) -> Any:
+    """The pointer to a contiguous array's first element.
+
+    Numba frees a local array after its last mention, so take its pointer inside the loop that uses it.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return context.make_array(array)(context, builder, args[0]).data
 
     return types.CPointer(array.dtype)(array), generate
-
-
-start_of: Any = intrinsic(_start_of)
 
 
 @register_jitable
@@ -40,15 +44,24 @@ def padded(width: int) -> int:
 
 
 @jit
-def aligned(size: int) -> np.ndarray:
-    """An empty float32 array that starts on a cache line."""
-    spare = np.empty(size + 16, np.float32)
+def aligned(height: int, width: int) -> np.ndarray:
+    """An empty float32 matrix that starts on a cache line."""
+    spare = np.empty(height * width + 16, np.float32)
     skip = -np.int64(spare.ctypes.data) % 64 // 4
-    return spare[skip : skip + size]
+    return spare[skip : skip + height * width].reshape(height, width)
+
+
+@jit
+def widened(bias: np.ndarray, width: int) -> np.ndarray:
+    """`bias`, and then zeros."""
+    out = np.zeros(width, np.float32)
+    for i in range(len(bias)):
+        out[i] = bias[i]
+    return out
 
 
 @helper
-def pack(matrix: Floats, depth: int, width: int, depth_step: int, width_step: int, panels: Floats) -> None:
+def _pack(matrix: Floats, depth: int, width: int, depth_step: int, width_step: int, panels: Floats) -> None:
     """Copy the (depth, width) matrix with these strides into zero-padded panels of shape (depth, PANEL)."""
     for first in range(0, width, PANEL):
         filled = min(PANEL, width - first)
@@ -111,40 +124,47 @@ def _store_four(rows: Any, column: int, sums: Any) -> None:
     _store_panel(rows[3], column, sums[3])
 
 
-@helper
-def multiply(rows: Floats, n_rows: int, depth: int, panels: Floats, bias: Floats, out: Floats, width: int) -> None:
-    """`out = rows @ matrix + bias`. `out` and `bias` have the padded `width`."""
-    for column in range(0, width, PANEL):
-        start = _load_panel(bias, column)
-        for first in range(0, n_rows, 4):
-            inputs = _rows_from(rows, first, n_rows, depth)
-            sums = _four_rows(inputs, 1, depth, at(panels, column * depth), (start, start, start, start))
-            _store_four(_rows_from(out, first, n_rows, width), column, sums)
-
-
 @jit
-def product(
-    rows: np.ndarray, weight: np.ndarray, transposed: bool, bias: np.ndarray, panels: np.ndarray, out: np.ndarray
-) -> None:
-    """`out = rows @ weight + bias`, or with `weight.T`. `out` and `bias` have the padded width."""
+def packed(weight: np.ndarray, transposed: bool) -> np.ndarray:
+    """The panels of `weight`, or of `weight.T`, in an array of that matrix's depth and padded width."""
     height, width = weight.shape
-    if transposed:
-        pack(start_of(weight), width, height, 1, width, start_of(panels))
-    else:
-        pack(start_of(weight), height, width, width, 1, start_of(panels))
-    for first in range(0, len(rows), BLOCK):
-        inputs, outputs = at(start_of(rows), first * rows.shape[1]), at(start_of(out), first * out.shape[1])
-        n_rows = min(BLOCK, len(rows) - first)
-        multiply(inputs, n_rows, rows.shape[1], start_of(panels), start_of(bias), outputs, out.shape[1])
+    depth, n_out, steps = (width, height, (1, width)) if transposed else (height, width, (width, 1))
+    panels = aligned(depth, padded(n_out))
+    _pack(start_of(weight), depth, n_out, *steps, start_of(panels))
+    return panels
 
 
 @jit
-def add_outer_products(a: np.ndarray, b: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    """`out += a.T @ b`. `out` has the padded width, and `panels` holds `BLOCK` rows of that width."""
-    n_rows, width = out.shape
+def multiply(rows: np.ndarray, panels: np.ndarray, bias: np.ndarray, out: np.ndarray) -> None:
+    """`out[: len(rows)] = rows @ matrix + bias`. `out` and `bias` have the padded width."""
+    (n_rows, depth), width = rows.shape, out.shape[1]
+    for column in range(0, width, PANEL):
+        start = _load_panel(start_of(bias), column)
+        for first in range(0, n_rows, 4):
+            inputs = _rows_from(start_of(rows), first, n_rows, depth)
+            sums = _four_rows(inputs, 1, depth, at(start_of(panels), column * depth), (start, start, start, start))
+            _store_four(_rows_from(start_of(out), first, n_rows, width), column, sums)
+
+
+@jit
+def product(rows: np.ndarray, weight: np.ndarray, transposed: bool, bias: np.ndarray) -> np.ndarray:
+    """`rows @ weight + bias`, or with `weight.T`, at the padded width. `bias` may be empty."""
+    panels = packed(weight, transposed)
+    padded_bias, out = widened(bias, panels.shape[1]), aligned(len(rows), panels.shape[1])
+    for first in range(0, len(rows), BLOCK):
+        multiply(rows[first : first + BLOCK], panels, padded_bias, out[first:])
+    return out
+
+
+@jit
+def outer_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`a.T @ b`, at the padded width."""
+    n_rows, width = a.shape[1], padded(b.shape[1])
+    out, panels = aligned(n_rows, width), aligned(BLOCK, width)
+    out.fill(0)
     for start in range(0, len(a), BLOCK):
         depth = min(BLOCK, len(a) - start)
-        pack(at(start_of(b), start * b.shape[1]), depth, b.shape[1], b.shape[1], 1, start_of(panels))
+        _pack(at(start_of(b), start * b.shape[1]), depth, b.shape[1], b.shape[1], 1, start_of(panels))
         for first in range(0, n_rows, 4):
             inputs = _rows_from(at(start_of(a), start * n_rows), first, n_rows, 1)
             rows = _rows_from(start_of(out), first, n_rows, width)
@@ -153,3 +173,33 @@ def add_outer_products(a: np.ndarray, b: np.ndarray, panels: np.ndarray, out: np
                 lower = _load_panel(rows[2], column), _load_panel(rows[3], column)
                 sums = _four_rows(inputs, n_rows, depth, at(start_of(panels), column * depth), upper + lower)
                 _store_four(rows, column, sums)
+    return out
+
+
+def as_arrays(*tensors: Tensor) -> tuple[Any, ...]:
+    """Contiguous arrays, which share the memory of tensors that are contiguous. Autograd must be off."""
+    return tuple([each.contiguous().numpy() for each in tensors])
+
+
+def weight_gradient(d_outputs: Tensor, inputs: Tensor) -> Tensor:
+    if torch.get_num_threads() > 1:
+        return d_outputs.T @ inputs
+    return torch.from_numpy(outer_products(*as_arrays(d_outputs, inputs))[:, : inputs.shape[1]])
+
+
+class OneThreadLinear(torch.autograd.Function):
+    """`F.linear` on one thread, where these kernels measured twice as fast as torch's BLAS on an AMD processor."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.from_numpy(product(*as_arrays(rows, weight), True, *as_arrays(bias))[:, : len(weight)])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows, weight), grad, d_rows = ctx.saved_tensors, grad.contiguous(), None
+        if ctx.needs_input_grad[0]:
+            wide = product(*as_arrays(grad, weight), False, np.zeros(0, np.float32))
+            d_rows = torch.from_numpy(wide[:, : rows.shape[1]]).contiguous()
+        return d_rows, weight_gradient(grad, rows) if ctx.needs_input_grad[1] else None, grad.sum(0)

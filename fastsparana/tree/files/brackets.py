@@ -7,10 +7,12 @@ __all__ = []
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #5a93e601
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
 
-from fastsparana.tree.structure import MAX_NODES, TOO_LARGE, Nodes, word_order
+from fastsparana.tree.structure import MAX_NODES, TOO_LARGE, Description, Nodes, from_nested
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #ff8e97d7
 _BRACKETS = {"-LRB-": "(", "-RRB-": ")", "-LSB-": "[", "-RSB-": "]", "-LCB-": "{", "-RCB-": "}"}
@@ -37,8 +39,8 @@ def read_word(token: str) -> str:
     return _WORD_ESCAPE.sub(_unescaped, token)
 
 
-def _read_label(token: str) -> str | None:
-    if token == _NO_LABEL:
+def _read_label(token: str | None) -> str | None:
+    if not token or token == _NO_LABEL:
         return None
     sentiment = _SENTIMENT.search(token)
     return _LABEL_ESCAPE.sub(_unescaped, sentiment.group(1) if sentiment else token)
@@ -52,98 +54,65 @@ def _write_label(label: str | None) -> str:
     return _NO_LABEL if label is None else _UNSAFE_IN_LABEL.sub(lambda match: _hex(match[0]), label)
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #1631e1e8
-_TOKEN = re.compile(r"[()]|[^\s()]+", re.ASCII)  # ASCII, since a no-break space is part of its word
-_PADDED = re.compile(r"\([ \t]+[^\s()]", re.ASCII)
+Bracket = tuple[Any, ...]  # its tokens and the brackets in it
+Written = tuple[int, Bracket | str, list[Bracket]]  # a tree's first line, the tree, and all its brackets
 
 
 class LineError(ValueError):
     "A fault in a text, whose reader adds the file's name."
 
-    def __init__(self, line: int, problem: str) -> None:
-        problem = re.sub(r"(\S{40})\S{4,}", r"\1...", problem[:2000])[:500]  # it may quote a field of any length
-        super().__init__(line, problem)
-        self.line, self.problem = line, problem
-
     def __str__(self) -> str:
-        return f"line {self.line}: {self.problem}"
+        line, problem = self.args
+        shortened = re.sub(r"(\S{40})\S{4,}", r"\1...", problem[:2000])[:500]  # it may quote a field of any length
+        return f"line {line}: {shortened}"
 
 
-def _split_trees(text: str) -> Iterator[tuple[int, list[str]]]:
-    "The first line and the tokens of each tree."
-    tokens: list[str] = []
-    depth = start = opened = 0
-    for number, line in enumerate(text.split("\n"), 1):
-        found: Iterable[str] = _TOKEN.findall(line) if len(line) < 100_000 else (m[0] for m in _TOKEN.finditer(line))
-        for token in found:
-            if not depth:
-                start, tokens, opened = number, [], 0
-            tokens.append(token)
+@contextmanager
+def at_line(line: int) -> Iterator[None]:
+    "Make a `LineError` of a `ValueError`."
+    try:
+        yield
+    except ValueError as error:
+        raise LineError(line, str(error)) from None
+
+
+def _split_trees(text: str) -> Iterator[Written]:
+    "The trees of `text`. Without labels, a word alone on its line is one too."
+    unclosed: list[list[Any]] = []
+    closed: list[Bracket] = []
+    start = 0
+    # A no-break space is part of its word, so only ASCII's spaces separate.
+    spaced = re.sub(r"[\t\r\f\v]", " ", text).replace("(", " ( ").replace(")", " ) ")
+    for number, line in enumerate(spaced.split("\n"), 1):
+        for token in filter(None, line.split(" ")):
             if token == "(":
-                depth += 1
-                opened += 1
-                if opened > MAX_NODES + 1:  # one more for an outer bracket
+                start = start if unclosed else number
+                unclosed.append([])
+                if len(unclosed) > MAX_NODES + 1:  # one more for an outer bracket
                     raise LineError(start, TOO_LARGE)
             elif token == ")":
-                depth -= 1
-                if depth < 0:
+                if not unclosed:
                     raise LineError(number, "unbalanced brackets: a ')' closes nothing")
-                if not depth:
-                    yield start, tokens
-            elif not depth:
-                if token != line.strip():
-                    raise LineError(number, f"{token[:40]!r} stands outside the brackets of any tree")
-                yield start, tokens
-        if len(tokens) - 3 * opened > MAX_NODES:  # words beyond one for each bracket are nodes
-            raise LineError(start, TOO_LARGE)
-    if depth:
-        raise LineError(start, f"unbalanced brackets: the tree that starts here lacks {depth} ')'")
+                if not 0 < len(bracket := tuple(unclosed.pop())) <= MAX_NODES:
+                    raise LineError(number, TOO_LARGE if bracket else "the bracket () holds no word")
+                closed.append(bracket)
+                if unclosed:
+                    unclosed[-1].append(bracket)
+                else:
+                    yield start, bracket, closed
+                    closed = []
+            elif unclosed:
+                unclosed[-1].append(token)
+            elif token == line.strip():
+                yield number, token, []
+            else:
+                raise LineError(number, f"{token!r} stands outside the brackets of any tree")
+    if unclosed:
+        raise LineError(start, f"unbalanced brackets: the tree that starts here lacks {len(unclosed)} ')'")
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #6496298a
-_INDEXED = re.compile(r"(\d{1,7})=(.+)", re.ASCII | re.DOTALL)
-
-
-class _Evidence:
-    "The first line on which each kind of bracket occurs, and the tokens that would be labels."
-
-    def __init__(self, trees: list[tuple[int, list[str]]]) -> None:
-        self.lines: dict[str, int] = {}
-        self.labels: list[str] = []
-        self.leaf_lengths: set[int] = set()  # how many tokens follow the first in brackets that hold no other
-        for line, tokens in trees:
-            self._scan(line, tokens)
-
-    def _scan(self, line: int, tokens: list[str]) -> None:
-        if len(tokens) == 1:
-            self.lines.setdefault("bare word", line)
-            return
-        outer: list[tuple[bool, int, int]] = []
-        headed, words, subtrees = False, 0, 0
-        for previous, token in zip(["", *tokens], tokens, strict=False):
-            if token == "(":
-                outer.append((headed, words, subtrees + 1))
-                headed, words, subtrees = False, 0, 0
-            elif token != ")":
-                if previous == "(":
-                    headed = True
-                    self.labels.append(token)
-                else:
-                    words += 1
-            elif previous == "(":
-                raise LineError(line, "the bracket () holds no word")
-            else:
-                if headed and not subtrees:
-                    self.leaf_lengths.add(words)
-                if not (headed and words + subtrees == 1):
-                    self.lines.setdefault(self._kind(headed, words, subtrees, len(outer) == 1), line)
-                headed, words, subtrees = outer.pop()
-
-    @staticmethod
-    def _kind(headed: bool, words: int, subtrees: int, outermost: bool) -> str:
-        if headed:
-            return "loose words" if words else "branching" if subtrees else "one token"
-        if words or not (outermost or subtrees == 1):
-            return "no head"
-        return "wrapper" if subtrees == 1 else "forest"
+_INDEXED = re.compile(r"\d{1,7}=.+", re.ASCII | re.DOTALL)
+_PADDED = re.compile(r"\([ \t]+[^\s()]", re.ASCII)
 
 
 def _is_tag(token: str) -> bool:
@@ -151,24 +120,40 @@ def _is_tag(token: str) -> bool:
     return "|" in token or (token.isascii() and token == token.upper())
 
 
-def _is_indexed(tokens: list[str]) -> bool:
+def _is_indexed(brackets: list[Bracket]) -> bool:
     "Whether the words are numbered, as in `(root (nsubj 0=It) 1=works)`."
     numbers = []
-    for previous, token in pairwise(tokens):
-        if previous != "(" and token not in "()":
-            if not (match := _INDEXED.fullmatch(token)):
-                return False
-            numbers.append(int(match[1]))
+    for token in (part for bracket in brackets for part in bracket[1:] if isinstance(part, str)):
+        if not _INDEXED.fullmatch(token):
+            return False
+        numbers.append(int(token.partition("=")[0]))
     return len(numbers) > 1 and sorted(numbers) == list(range(len(numbers)))
 
 
-def _is_labelled(trees: list[tuple[int, list[str]]], padded: bool) -> bool:
-    evidence = _Evidence([(line, tokens) for line, tokens in trees if not _is_indexed(tokens)])
-    seen, distinct = evidence.lines, set(evidence.labels)
-    tags = all(map(_is_tag, distinct))
-    reused = 2 * len(distinct) <= len(evidence.labels) + 1
+def _kind(shape: tuple[type, ...], outermost: bool) -> str:
+    "What a bracket is, from the types of its parts."
+    if shape[0] is tuple:
+        return "wrapper" if len(shape) == 1 else "forest" if outermost and str not in shape else "no head"
+    if len(shape) < 3:
+        return "one token" if len(shape) == 1 else "pair"
+    return "branching" if shape.count(str) == 1 else "loose words"
+
+
+def _is_labelled(trees: list[Written], padded: bool) -> bool:
+    seen: dict[str, int] = {}  # the first line on which each kind of bracket occurs
+    labels: list[str] = []  # the tokens that would be labels
+    leaf_lengths: set[int] = set()
+    for line, tree, brackets in (each for each in trees if not _is_indexed(each[2])):
+        seen.setdefault(_kind(tuple(map(type, tree)), True) if brackets else "bare word", line)
+        labels += [bracket[0] for bracket in brackets if isinstance(bracket[0], str)]
+        inner = {tuple(map(type, bracket)) for bracket in brackets[:-1]}
+        for shape in inner:
+            seen.setdefault(_kind(shape, False), line)
+        leaf_lengths |= {len(shape) for shape in inner if tuple not in shape} if inner else {len(tree)}
+    distinct = set(labels)
+    tags, reused = all(map(_is_tag, distinct)), 2 * len(distinct) <= len(labels) + 1
     wordy = [seen[kind] for kind in ("no head", "bare word", "one token") if kind in seen]
-    if "branching" in seen and tags and not wordy and evidence.leaf_lengths == {2}:
+    if "branching" in seen and tags and not wordy and leaf_lengths == {3}:
         raise LineError(
             seen["loose words"],
             "it is ambiguous whether a leaf such as (NNS dogs dog) holds a word and its lemma, or two words. "
@@ -198,109 +183,75 @@ def _is_labelled(trees: list[tuple[int, list[str]]], padded: bool) -> bool:
 Spellings = dict[int, str]  # the tokens of the nodes whose words were escaped
 
 
-def _without_wrappers(tokens: list[str], labelled: bool) -> list[str]:
-    "`tokens` without any empty, ROOT or TOP bracket that encloses one whole tree."
-    starts = [0]
-    while len(tokens) > (at := starts[-1]) + 2:
-        if tokens[at + 1] == "(":
-            starts.append(at + 1)
-        elif labelled and tokens[at + 2] == "(" and _WRAPPER.fullmatch(tokens[at + 1]):
-            starts.append(at + 2)
-        else:
-            break
-    depth = count = len(starts) - 1
-    for token in tokens[starts[-1] + 1 :] if count else ():
-        if token != ")":  # it lies directly in the bracket at this depth, which is therefore no wrapper
-            count = min(count, depth)
-        depth += (token == "(") - (token == ")")
-    return tokens[starts[count] : len(tokens) - count]
+def _describe(labelled: bool, item: Any) -> Description:
+    if isinstance(item, str):
+        return (), item, None, None
+    if not (labelled and isinstance(tag := item[0], str)):
+        return ((), item[0], None, None) if len(item) == 1 and isinstance(item[0], str) else (item, None, None, None)
+    if len(item) == 1:
+        raise ValueError(f"the bracket ({tag}) holds no word")
+    return ((), item[1], tag, None) if len(item) == 2 and isinstance(item[1], str) else (item[1:], None, tag, None)
 
 
-def unwrapped_labels(children: Sequence[Sequence[int]], tags: Sequence[str | None]) -> tuple[int, list[str | None]]:
-    "The root and the labels of brackets that another library parsed, whose outermost is node 0."
-    root = 0
-    while len(children[root]) == 1 and _WRAPPER.fullmatch(tags[root] or "ROOT"):
-        root = children[root][0]
-    return root, [tag and _read_label(tag) for tag in tags]
+def _describe_indexed(item: Any) -> Description:
+    "The first word of a bracket is its own, even beside subtrees."
+    parts, word, tag, _ = _describe(True, item)
+    if (word := word or next((part for part in parts if isinstance(part, str)), None)) is None:
+        return parts, None, tag, None
+    place, _, token = word.partition("=")
+    return [part for part in parts if part != word], token, tag, int(place)
 
 
-class _Builder:
-    "Turns the tokens of trees into `Nodes`, decoding each distinct token once."
-
-    def __init__(self, labelled: bool) -> None:
-        self.labelled = labelled
-        self.words: dict[str, str] = {}
-        self.labels: dict[str, str | None] = {}
-
-    def __call__(self, tokens: list[str]) -> tuple[Nodes, Spellings]:
-        if self.labelled and len(tokens) == 1:
-            raise ValueError(f"{tokens[0][:40]!r} stands outside the brackets of any tree")
-        tokens = _without_wrappers(tokens, self.labelled)
-        indexed = self.labelled and _is_indexed(tokens)
-        parents, written, tags = self._nest(tokens if len(tokens) > 1 else ["(", *tokens, ")"], indexed)
-        if len(parents) > MAX_NODES:
-            raise ValueError(TOO_LARGE)
-        order = None
-        if indexed:
-            numbered = sorted((int(token.split("=")[0]), node) for node, token in enumerate(written) if token)
-            order = word_order([node for _, node in numbered])
-            written = [token and token.partition("=")[2] for token in written]
-        self.words.update({token: read_word(token) for token in written if token and token not in self.words})
-        self.labels.update({tag: _read_label(tag) for tag in set(tags) if tag and tag not in self.labels})
-        words = tuple(token and self.words[token] for token in written)
-        spellings = {node: token for node, token in enumerate(written) if token and token != words[node]}
-        return Nodes(tuple(parents), words, tuple(tag and self.labels[tag] for tag in tags), order), spellings
-
-    def _nest(self, tokens: list[str], indexed: bool) -> tuple[list[int], list[str | None], list[str | None]]:
-        parents: list[int] = []
-        words: list[str | None] = []
-        tags: list[str | None] = []
-        outer: list[tuple[str | None, str | None, list[int]]] = []
-        tag = word = None
-        children: list[int] = []
-        for previous, token, following in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
-            if token == "(":
-                outer.append((tag, word, children))
-                tag, word, children = None, None, []
-            elif token == ")":
-                if word is None and not children:
-                    raise ValueError(f"the bracket ({tag or ''}) holds no word")
-                node = len(parents)
-                for child in children:
-                    parents[child] = node
-                parents.append(-1)
-                words.append(word)
-                tags.append(tag)
-                tag, word, children = outer.pop()
-                children.append(node)
-            elif previous == "(" and self.labelled:
-                tag = token
-            elif word is None and (indexed or (following == ")" and not children)):
-                word = token
-            else:
-                children.append(len(parents))
-                parents.append(-1)
-                words.append(token)
-                tags.append(None)
-        return parents, words, tags
+def _unwrapped(tree: Any, describe: Callable[[Any], Description]) -> Any:
+    "`tree` without any empty, ROOT or TOP bracket that encloses all of it."
+    children, _, tag, _ = describe(tree)
+    while len(children) == 1 and _WRAPPER.fullmatch(tag or "ROOT"):
+        children, _, tag, _ = describe(tree := children[0])
+    return tree
 
 
-def parse_brackets(text: str, labelled: bool | None) -> list[tuple[Nodes, Spellings]]:
+def _as_written(tree: Bracket | str, brackets: list[Bracket], labelled: bool) -> Nodes:
+    if labelled and isinstance(tree, str):
+        raise ValueError(f"{tree!r} stands outside the brackets of any tree")
+    tree = _unwrapped(tree, describe := partial(_describe, labelled))
+    return from_nested(tree, _describe_indexed if labelled and _is_indexed(brackets) else describe)
+
+
+def parse_brackets(text: str, labelled: bool | None) -> Iterator[tuple[Nodes, Spellings]]:
     "Every tree in `text`. Raises `LineError`."
     if "\xa0" in text and (pasted := re.search(r"[()]\xa0|\xa0\(", text)):
         problem = "a no-break space touches a bracket. It separates nothing, so replace it with an ordinary space"
         raise LineError(text.count("\n", 0, pasted.start()) + 1, problem)
-    trees = list(_split_trees(text))
-    if not trees:
+    if not text.strip():
         raise LineError(1, "it is empty, with no tree in it")
-    build = _Builder(_is_labelled(trees, bool(_PADDED.search(text))) if labelled is None else labelled)
-    built = []
-    for line, tokens in trees:
-        try:
-            built.append(build(tokens))
-        except ValueError as error:
-            raise LineError(line, str(error)) from None
-    return built
+    trees = _split_trees(text)
+    if labelled is None:
+        held = list(trees)
+        trees, labelled = iter(held), _is_labelled(held, bool(_PADDED.search(text)))
+    word_of, label_of = cache(lambda token: token and read_word(token)), cache(_read_label)
+    for line, tree, brackets in trees:
+        with at_line(line):
+            parents, tokens, tags, order = _as_written(tree, brackets, labelled)
+        words = tuple(map(word_of, tokens))
+        escaped = enumerate(tokens) if tokens != words else ()
+        spellings = {node: token for node, token in escaped if token and token != words[node]}
+        yield Nodes(parents, words, tuple(map(label_of, tags)), order), spellings
+
+
+def _describe_nltk(item: Any) -> Description:
+    # Chunkers give (word, tag) pairs as leaves.
+    word, tag, *_ = item if isinstance(item, tuple) else (item, item.label() if hasattr(item, "label") else None)
+    label = None if tag is None else _read_label(str(tag))
+    if isinstance(word, list) and len(word) == 1 and not isinstance(word[0], list | tuple):
+        word = word[0]
+    if isinstance(word, list | str) and not word:
+        raise ValueError(f"The bracket ({tag}) holds no word.")
+    return (word, None, label, None) if isinstance(word, list) else ((), read_word(str(word)), label, None)
+
+
+def nltk_nodes(tree: Any) -> Nodes:
+    "What `parse_brackets` makes of the brackets that an `nltk.Tree` stands for."
+    return from_nested(_unwrapped(tree, _describe_nltk), _describe_nltk)
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #473f179f
 def format_brackets(nodes: Nodes, spellings: Spellings) -> str:

@@ -6,18 +6,20 @@
 __all__ = ['read_trees', 'write_trees', 'read_conllu', 'read_parent_trees']
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #15b1aa3b
+import fileinput
+import os
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
-from os import PathLike
 from pathlib import Path
 
 from fastsparana.core.files import replacing
-from fastsparana.tree.files.brackets import LineError, parse_brackets, read_word
+from fastsparana.tree.files.brackets import LineError, at_line, parse_brackets, read_word
 from fastsparana.tree.tree import Tree
 
-FilePath = str | PathLike[str]
+FilePath = str | os.PathLike[str]
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #ebc93c50
 @contextmanager
@@ -29,26 +31,18 @@ def naming_file(name: object) -> Iterator[None]:
         raise ValueError(f"{name}, {str(error).removesuffix('.')}.") from None
 
 
-@contextmanager
-def _at_line(line: int) -> Iterator[None]:
-    try:
-        yield
-    except LineError:
-        raise
-    except ValueError as error:
-        raise LineError(line, str(error)) from None
-
-
-def wrong_encoding(encoding: str) -> str:
-    return f"the text is not {encoding.upper()}. Pass the file's encoding=, such as 'latin-1' or 'utf-16'"
-
-
-def decode(data: bytes, encoding: str = "utf-8") -> str:
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise LineError(error.object.count(b"\n", 0, error.start) + 1, wrong_encoding(encoding)) from None
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+def text_lines(path: FilePath, encoding: str, errors: str = "strict", advice: str = "") -> Iterator[str]:
+    "The lines of a file, which may be .gz or .bz2. `advice` is added to the error if they cannot be decoded."
+    number = 0
+    with fileinput.hook_compressed(os.fspath(path), "r", encoding=encoding, errors=errors) as file:
+        try:
+            for number, line in enumerate(file, 1):
+                yield line.removeprefix("\ufeff") if number == 1 else line
+        except UnicodeDecodeError as error:
+            problem = f"the text is not {encoding.upper()}. Pass the file's encoding=, such as 'latin-1' or 'utf-16'"
+            raise LineError(number + 1 + error.object.count(b"\n", 0, error.start), problem + advice) from None
+        except (EOFError, OSError, UnicodeError, zlib.error) as error:
+            raise LineError(number + 1, f"it cannot be read from here on: {error}") from None
 
 
 def bracket_trees(text: str, labelled: bool | None) -> list[Tree]:
@@ -62,7 +56,7 @@ def read_trees(
 ) -> list[Tree]:
     "The trees of a file, in order."
     with naming_file(path):
-        text = decode(Path(path).read_bytes(), encoding)
+        text = "".join(text_lines(path, encoding))
         if Path(path).suffix.lower().startswith(".conll") or re.match(r"(\s*#.*\n)*+\s*(1(-\d+)?|0\.1)\t", text):
             return _conllu_trees(text, None if labelled is False else "deprel")
         if re.match(r"\s*\d+([|, \t]+\d+)+ *(\n|$)", text):
@@ -92,7 +86,7 @@ def _conllu_tree(lines: list[tuple[int, str]], label: str | None) -> Tree:
         if not 8 <= len(fields) <= len(_COLUMNS):
             raise LineError(number, f"a CoNLL-U line has 10 fields between tabs, and this has {len(fields)}")
         row = dict(zip(_COLUMNS, (field.strip(" ") for field in fields), strict=False))
-        if re.fullmatch(r"\d+[-.]\d+", row["id"]):
+        if re.fullmatch(r"\d+[-.][1-9]\d*", row["id"]):
             continue
         if row["id"] != str(len(rows) + 1):
             raise LineError(number, f"word {len(rows) + 1} should come next, not {row['id']!r}")
@@ -100,7 +94,7 @@ def _conllu_tree(lines: list[tuple[int, str]], label: str | None) -> Tree:
             raise LineError(number, f"the head is {row['head']!r}, where a word's number or 0 should be")
         rows.append(row)
     labels = [None if label is None or row.get(label, "_") == "_" else row[label] for row in rows]
-    with _at_line(lines[0][0]):
+    with at_line(lines[0][0]):
         heads = [int(row["head"]) for row in rows]
         if heads.count(0) > 1 and max(heads) <= len(rows):
             heads, labels = [*(head or len(rows) + 1 for head in heads), 0], [*labels, None]
@@ -125,16 +119,15 @@ def read_conllu(
     if label is not None and label not in _COLUMNS:
         raise ValueError(f"label is one of the columns {', '.join(_COLUMNS)}, or None, not {label!r}.")
     with naming_file(path):
-        return _conllu_trees(decode(Path(path).read_bytes(), encoding), label)
+        return _conllu_trees("".join(text_lines(path, encoding)), label)
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #9608e590
 def _filled_lines(path: FilePath, encoding: str) -> list[tuple[int, str]]:
     with naming_file(path):
-        text = decode(Path(path).read_bytes(), encoding)
-        lines = [(number, line.strip(" \t")) for number, line in enumerate(text.split("\n"), 1)]
-        if not any(line for _, line in lines):
+        stripped = (line.strip(" \t\n") for line in text_lines(path, encoding))
+        if not (lines := [(number, line) for number, line in enumerate(stripped, 1) if line]):
             raise LineError(1, "it is empty")
-    return [(number, line) for number, line in lines if line]
+    return lines
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #89ab95f0
 def read_parent_trees(
@@ -152,18 +145,18 @@ def read_parent_trees(
             raise ValueError(
                 f"{parents} has {len(files[0])} trees, and {path} {len(lines)}: line {unmatched} has no match."
             )
-    separator = r"\|" if any("|" in line for _, line in files[0]) else r"[ \t]+"
+    has_bars = any("|" in line for _, line in files[0]) or not any(re.search("[ \t]", line) for _, line in files[1])
     trees = []
     for (number, numbers), (_, sentence), *labelled in zip(*files, strict=True):
-        with naming_file(parents), _at_line(number):
-            fields = re.split(r"[|, \t]+", numbers)
+        with naming_file(parents), at_line(number):
+            fields = re.split(r"[|,; \t]+", numbers.rstrip("|,;"))
             if stray := [field for field in fields if not field.isdecimal()]:
-                raise ValueError(f"{stray[0][:40]!r} is not the number of a parent")
-            words = [read_word(word.strip(" ")) for word in re.split(separator, sentence)]
+                raise ValueError(f"{stray[0]!r} is not the number of a parent")
+            tokens = sentence.rstrip("|").split("|") if has_bars else re.split(r"[ \t]+", sentence)
+            words = [read_word(token.strip(" ")) for token in tokens]
             if len(words) < len(fields) and any(0 < int(field) <= len(words) for field in fields):
                 raise ValueError(f"the {len(words)} words in {sentences} fit neither the leaves nor all the nodes")
-            tags = [None if tag in "_#" else tag for _, line in labelled for tag in re.split(r"[| \t]+", line)]
-            padded = tags if len(tags) > 1 else None
-            tree = Tree.from_parents([int(field) for field in fields], words, padded)
+            tags = [None if tag in ("_", "#") else tag for _, line in labelled for tag in re.findall(r"[^| \t]+", line)]
+            tree = Tree.from_parents([int(field) for field in fields], words, tags if len(tags) > 1 else None)
         trees.append(tree.with_root_label(tags[0]) if len(tags) == 1 else tree)
     return trees

@@ -15,7 +15,7 @@ from pathlib import Path
 from fastai.data.external import fastai_path
 from torch.hub import download_url_to_file
 
-from fastsparana.tree.files.formats import FilePath, bracket_trees, decode, naming_file
+from fastsparana.tree.files.formats import FilePath, bracket_trees, naming_file
 from fastsparana.tree.tree import Tree
 
 SST_URL = "https://nlp.stanford.edu/sentiment/trainDevTestTrees_PTB.zip"
@@ -40,25 +40,23 @@ def _cached_archive() -> Path:
     return target
 
 
-def _split_files(path: Path) -> dict[str, bytes]:
-    "The contents of the three files, by the names to give in errors."
+def _split_files(path: Path) -> dict[str, str]:
+    "The text of the three files, by the names to give in errors."
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. It should be {_ARCHIVE} or its folder.")
-    if path.is_dir():
+    try:
         for folder in (path, path / "trees", path / Path(_ARCHIVE).stem / "trees"):
             if all((folder / name).is_file() for name in _SPLITS):
-                return {str(folder / name): (folder / name).read_bytes() for name in _SPLITS}
-        if not (path / _ARCHIVE).is_file():
+                return {str(folder / name): (folder / name).read_text("utf-8-sig") for name in _SPLITS}
+        if path.is_dir() and not (path / _ARCHIVE).is_file():
             raise FileNotFoundError(f"{path} holds neither {_ARCHIVE} nor {', '.join(_SPLITS)}.")
-        path = path / _ARCHIVE
-    try:
-        with zipfile.ZipFile(path) as archive:
-            members = {Path(member).name: member for member in archive.namelist()}
+        with zipfile.ZipFile(path / _ARCHIVE if path.is_dir() else path) as archive:
+            members = {Path(member).name: zipfile.Path(archive, member) for member in archive.namelist()}
             if missing := [name for name in _SPLITS if name not in members]:
                 raise ValueError(f"{path} is not the treebank: it has no {missing[0]}.")
-            return {f"{path}:{members[name]}": archive.read(members[name]) for name in _SPLITS}
-    except (zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} cannot be read as {_ARCHIVE}: {error}.") from None
+            return {str(members[name]): members[name].read_text(encoding="utf-8-sig") for name in _SPLITS}
+    except (zipfile.BadZipFile, zlib.error, UnicodeError) as error:
+        raise ValueError(f"{path} cannot be read as the treebank: {error}.") from None
 
 # %% ../../../nbs/api/tree/files/sst.ipynb #4f086006
 def read_sst(
@@ -67,9 +65,9 @@ def read_sst(
 ) -> list[list[Tree]]:
     "The training, development and test trees, labelled from 0 (very negative) to 4 (very positive)."
     splits = []
-    for name, data in _split_files(_cached_archive() if path is None else Path(path).expanduser()).items():
+    for name, text in _split_files(_cached_archive() if path is None else Path(path).expanduser()).items():
         with naming_file(name):
-            trees = bracket_trees(decode(data), labelled=True)
+            trees = bracket_trees(text, labelled=True)
         for number, tree in enumerate(trees, 1):
             if strange := set(tree.labels) - _POLARITY.keys():
                 raise ValueError(f"{name}, tree {number}: the label {strange.pop()!r} is not a sentiment from 0 to 4.")

@@ -6,11 +6,8 @@
 __all__ = ['WordVectors', 'read_word_vectors']
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #2e0db117
-import fileinput
-import os
 import re
-import zlib
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Mapping
 from itertools import chain, islice
 from statistics import mode
 from typing import Any
@@ -20,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastsparana.tree.files.brackets import LineError, read_word
-from fastsparana.tree.files.formats import FilePath, naming_file, wrong_encoding
+from fastsparana.tree.files.brackets import LineError, at_line, read_word
+from fastsparana.tree.files.formats import FilePath, naming_file, text_lines
 from fastsparana.tree.loading.batch import WordVocab
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #756dea1b
@@ -58,21 +55,15 @@ class WordVectors:
         return torch.tensor(numbers, dtype=torch.int64), self.matrix[[row for row in found if row is not None]]
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #60220920
-_UNDECODED = re.compile("[\udc80-\udcff]")
-_CUT_CHARACTER = re.compile("[\udcc2-\udcf4][\udc80-\udcbf]{0,2}$")
 _NUMBER = re.compile(r"[-+\u2212]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
 _WORD_COLUMNS = ("", "word", "words", "token", "tokens", "term", "index", "key", "vocab")
+_ADVICE = (
+    ". If word2vec cut a word inside a character, pass errors='replace'. If this is its binary format, save it as text"
+)
 
 
-def _filled_lines(path: FilePath, encoding: str) -> Iterator[tuple[int, str]]:
-    number = 0
-    with fileinput.hook_compressed(os.fspath(path), "r", encoding=encoding, errors="surrogateescape") as file:
-        try:
-            for number, line in enumerate(file, 1):
-                if (line := line.removeprefix("\ufeff") if number == 1 else line).strip():
-                    yield number, line.replace("\t", " ").rstrip(" \n")
-        except (EOFError, OSError, UnicodeError, zlib.error) as error:
-            raise LineError(number + 1, f"it cannot be read from here on: {error}") from None
+def _is_fraction(text: str) -> bool:
+    return "." in text and bool(_NUMBER.fullmatch(text))
 
 
 def _count_numbers(line: str) -> int:
@@ -83,12 +74,13 @@ def _count_numbers(line: str) -> int:
 def _names_columns(lines: list[tuple[int, str]], size: int) -> bool:
     "Whether the first line is a table's heading, with or without a name for the words."
     (number, first), rest = lines[0], lines[1:]
-    label, *names = ["", *fields] if len(fields := first.split()) == size else fields
+    label, *names = ["", *fields] if len(fields := first.rsplit(maxsplit=size)) == size else fields
     if len(names) != size or not rest:
         return False
     if not any(map(_NUMBER.fullmatch, names)):
         return not {"nan", "inf", "-inf"} & set(map(str.lower, names))
-    counts_up = any(names == [str(start + i) for i in range(size)] for start in (0, 1))
+    whole = [float(name) for name in names if re.fullmatch(r"\d+([eE]\+?\d+)?", name)]
+    counts_up = whole in (list(range(size)), list(range(1, size + 1)))
     if not (counts_up and any("." in line.rpartition(" ")[2] for _, line in rest)):
         return False
     if label.lower() not in _WORD_COLUMNS and size > 2:
@@ -98,83 +90,63 @@ def _names_columns(lines: list[tuple[int, str]], size: int) -> bool:
     return label.lower() in _WORD_COLUMNS
 
 
-def _word_and_numbers(line: str, size: int) -> tuple[str, list[str]]:
+def _read_heading(lines: list[tuple[int, str]]) -> tuple[int, int | None, bool]:
+    "From the first lines: the size of a vector, the number of words if it is announced, and whether to skip a line."
+    if not lines:
+        raise LineError(1, "it is empty")
+    number, first = lines[0]
+    if header := re.fullmatch(r" *(\d+) +0*([1-9]\d*)", first):
+        if len(header[1]) > 12 or len(header[2]) > 7:
+            raise LineError(number, "the header announces more words or numbers than a file can hold")
+        return int(header[2]), int(header[1]), True
+    # Most words hold no number after a space, and a tie goes to the smaller size for the same reason.
+    if not (sizes := sorted(filter(None, (_count_numbers(line) for _, line in lines)))):
+        raise LineError(number, "a word and then its numbers should follow, between spaces")
+    if sum(_is_fraction(line.split()[0]) for _, line in lines) >= max(2, len(lines) - 1):  # all but a heading
+        raise LineError(number, "the lines hold only numbers. Pass them with their words to WordVectors")
+    return mode(sizes), None, _names_columns(lines, mode(sizes))
+
+
+def _read_line(line: str, size: int, keep: Container[str] | None) -> tuple[str, Any]:
+    "The word and its vector, or `None` in place of a vector that is not to be kept."
     word, *numbers = (re.sub(" +", " ", line) if "  " in line else line).rsplit(" ", size)
     if len(numbers) < size:
         raise ValueError(f"there are {len(numbers)} numbers, where the other words have {size}")
-    return word.lstrip(" ") or " ", numbers
-
-
-def _is_wanted(word: str, keep: Container[str] | None, encoding: str) -> bool:
-    "A word that cannot be read is wanted if it may be one of `keep`, so that it is refused and not missed."
-    if keep is None or word in keep or _unescaped(word) in keep:
-        return True
-    if word.isascii():
-        return " " in word and word.partition(" ")[0] in keep and _has_stray_number(word)
-    return bool(_UNDECODED.search(word)) and word.encode(encoding, "surrogateescape").decode("latin-1") in keep
-
-
-def _is_fraction(text: str) -> bool:
-    return "." in text and bool(_NUMBER.fullmatch(text))
-
-
-def _has_stray_number(word: str) -> bool:
-    return " " in word and _is_fraction(word.rpartition(" ")[2])
-
-
-def _checked(word: str, numbers: list[str]) -> tuple[str, Any]:
-    if len(word) > 40 or not word[:-1].isascii():  # one stray byte after a short word is more likely Latin-1
-        word = _CUT_CHARACTER.sub("\ufffd", word)
-    if _UNDECODED.search(word):
-        raise ValueError("the word cannot be decoded")
-    if _has_stray_number(word):
-        raise ValueError(f"there are more than the {len(numbers)} numbers that the other words have")
+    word = word.lstrip(" ") or " "
+    has_more = " " in word and _is_fraction(word.rpartition(" ")[2])
+    name = word.partition(" ")[0] if has_more else word
+    if not (keep is None or name in keep or _unescaped(name) in keep):
+        return word, None
+    if has_more:
+        raise ValueError(f"there are more than the {size} numbers that the other words have")
     with np.errstate(over="ignore"):
         vector = np.array(numbers, np.float32)
     if not np.isfinite(vector).all():
         raise ValueError("a number is NaN or infinite")
     return word, vector
 
-
-def _refusal(number: int, line: str, problem: str, encoding: str) -> LineError:
-    if _UNDECODED.search(line) or "\0" in line:
-        problem = f"{wrong_encoding(encoding)}. If this is word2vec's binary format, save it as text"
-    return LineError(number, problem)
-
 # %% ../../../nbs/api/tree/files/vectors.ipynb #2deab792
 def read_word_vectors(
     path: FilePath,  # A GloVe text file, or a word2vec or fastText one with its header; it may be .gz or .bz2
     keep: Container[str] | None = None,  # If given, only these words are loaded: `dls.word_vocab`, say
     encoding: str = "utf-8",  # As for `open`
+    errors: str = "strict",  # As for `open`; "replace" reads words that word2vec cut inside a character
 ) -> WordVectors:
     "The vectors of a text file. Words may hold spaces: a line's last fields are its numbers."
-    entries = []
+    words, vectors = [], []
+    numbered = enumerate(text_lines(path, encoding, errors, _ADVICE), 1)
+    lines = ((number, line.replace("\t", " ").rstrip(" \n")) for number, line in numbered if line.strip())
     with naming_file(path):
-        lines = _filled_lines(path, encoding)
         first = list(islice(lines, 100))
-        if not first:
-            raise LineError(1, "it is empty")
-        if header := re.fullmatch(r" *(\d+) +(\d+)", first[0][1]):
-            if len(header[1]) > 12 or len(header[2]) > 7:
-                raise LineError(first[0][0], "the header announces more words or numbers than a file can hold")
-            size, first = int(header[2]), first[1:]
-        else:
-            # Most words hold no number after a space, and a tie goes to the smaller size for the same reason.
-            size = mode(sorted(filter(None, (_count_numbers(line) for _, line in first))) or [0])
-            first = first[bool(size) and _names_columns(first, size) :]
-        if not size:
-            raise _refusal(*[*first, (1, "")][0], "a word and then its numbers should follow, between spaces", encoding)
-        if len(first) > 1 and not header and all(_is_fraction(line.split()[0]) for _, line in first):
-            raise LineError(first[0][0], "the lines hold only numbers. Pass them with their words to WordVectors")
+        size, announced, has_heading = _read_heading(first)
         count, number, word = 0, 1, ""
-        for count, (number, line) in enumerate(chain(first, lines), 1):  # noqa: B007
-            try:
-                word, numbers = _word_and_numbers(line, size)
-                if _is_wanted(word, keep, encoding):
-                    entries.append(_checked(word, numbers))
-            except ValueError as error:
-                raise _refusal(number, line, str(error), encoding) from None
-        if header and int(header[1]) not in (count, count - (word == "<unk>")):
-            raise LineError(number, f"the file ends after {count} words, and its header announces {header[1]}")
-    matrix = np.array([vector for _, vector in entries], np.float32).reshape(-1, size)
-    return WordVectors([word for word, _ in entries], matrix)
+        for number, line in chain(first[has_heading:], lines):
+            with at_line(number):
+                word, vector = _read_line(line, size, keep)
+            count += 1
+            if vector is not None:
+                words.append(word)
+                vectors.append(vector)
+        if announced not in (None, count, count - (word == "<unk>")):  # GloVe does not count its last word
+            raise LineError(number, f"the file ends after {count} words, and its header announces {announced}")
+    return WordVectors(words, np.array(vectors, np.float32).reshape(-1, size))

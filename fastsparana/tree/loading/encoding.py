@@ -24,7 +24,7 @@ from fasttransform import compose_tfms
 from torch import Tensor
 
 from fastsparana.tree.loading.batch import NO_LABEL, EncodedTrees, Indices, NodeLabels
-from fastsparana.tree.loading.transforms import RootScore, TreeClasses, TreeWords
+from fastsparana.tree.loading.transforms import RootScore, TreeClasses, TreeTransform, TreeWords
 from fastsparana.tree.tree import Tree
 
 # %% ../../../nbs/api/tree/loading/encoding.ipynb #7293bb9d
@@ -41,9 +41,7 @@ class EncodedItems:
     def __init__(self, dataset: Any, columns: Sequence[Sequence[Any]]) -> None:
         words = transform_of(dataset.tls[0], TreeWords)
         if words is None or dataset.n_inp != 1:
-            raise ValueError(
-                "TreeBlock must be the first block, and the only input. With several targets pass n_inp=1."
-            )
+            raise ValueError("TreeBlock must be the first block and the only input. For several targets pass n_inp=1.")
         trees = [tree.binarize() for tree in columns[0]] if words.binarize else columns[0]
         self.trees = EncodedTrees(trees, words.word_vocab.number)
         self.targets: list[Any] = []
@@ -54,9 +52,7 @@ class EncodedItems:
             if any(x.parents != y.parents for x, y in zip(columns[0], column, strict=True)):
                 raise ValueError("A tree of labels is not shaped as its tree of words. See Tree.with_labels.")
             if words.binarize:
-                column = [
-                    done if x is y else y.binarize() for done, x, y in zip(trees, columns[0], column, strict=True)
-                ]
+                column = [trees[i] if tree is columns[0][i] else tree.binarize() for i, tree in enumerate(column)]
             self.targets.append(classes.numbers(column))
 
     def batch(self, indices: Indices) -> tuple[Any, ...]:
@@ -68,17 +64,7 @@ class EncodedItems:
         return x, *targets
 
 # %% ../../../nbs/api/tree/loading/encoding.ipynb #ab700ad8
-_STEADY = (
-    TreeWords
-    | TreeClasses
-    | RootScore
-    | Categorize
-    | OneHotEncode
-    | RegressionSetup
-    | AttrGetter
-    | ItemGetter
-    | ColReader
-)
+_STEADY = (TreeTransform, RootScore, Categorize, OneHotEncode, RegressionSetup, AttrGetter, ItemGetter, ColReader)
 
 
 def _n_unsteady(pipeline: Any) -> int:

@@ -7,6 +7,7 @@ __all__ = ['TreeDL']
 
 # %% ../../../nbs/api/tree/loading/loader.ipynb #5c7e2866
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -65,8 +66,9 @@ class TreeDL(TfmdDL):
 
     def _changes_items(self) -> bool:
         steps = [*self.after_item.fs, *self.before_batch.fs]
-        replaced = vars(self).keys() & {"create_item", "create_batch", "create_batches", "do_batch", "sample"}
-        return bool(replaced) or any(map(_acts, steps))
+        hooks = ("create_item", "create_batch", "create_batches", "do_item", "do_batch", "sample")
+        replaced = (name in vars(self) or getattr(type(self), name) is not getattr(TreeDL, name) for name in hooks)
+        return any(replaced) or any(map(_acts, steps))
 
     def before_iter(self) -> None:
         super().before_iter()
@@ -163,9 +165,7 @@ class TreeDL(TfmdDL):
             predicted = L(labelled_trees(trees, nodes, self.dataset.vocab))
         if not show:
             return self, None, samples, predicted
-        pairs = [
-            each for sample, guess in zip(samples, predicted, strict=True) for each in (sample, (sample[0], guess))
-        ]
+        pairs = chain.from_iterable(zip(samples, zip(trees, predicted, strict=True), strict=True))
         return self._show(pairs, ["target", "prediction"] * len(trees), **{"ncols": 2, "ctxs": ctxs, **kwargs})
 
 # %% ../../../nbs/api/tree/loading/loader.ipynb #8516c67f

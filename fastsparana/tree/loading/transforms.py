@@ -20,7 +20,7 @@ from fastsparana.tree.metrics import TreeLoss
 from fastsparana.tree.tree import Tree
 
 # %% ../../../nbs/api/tree/loading/transforms.ipynb #da533ac1
-def as_tree(item: Any) -> Tree:
+def _as_tree(item: Any) -> Tree:
     if isinstance(item, Tree):
         return item
     if isinstance(item, str):
@@ -49,14 +49,14 @@ class RootScore(Transform):
         return float(tree.label)
 
 
-class _TreeTransform(Transform):
+class TreeTransform(Transform):
     input_types = (Tree, str)  # what `predict` and `test_dl` accept
 
     def __call__(self, item: Any, **kwargs: Any) -> Tree:
-        return as_tree(item)  # without the dispatch on types, which would take most of the loading time
+        return _as_tree(item)  # without the dispatch on types, which would take most of the loading time
 
 # %% ../../../nbs/api/tree/loading/transforms.ipynb #4a103cff
-class TreeWords(_TreeTransform):
+class TreeWords(TreeTransform):
     "Holds the `WordVocab`."
 
     def __init__(
@@ -68,14 +68,14 @@ class TreeWords(_TreeTransform):
 
     def setups(self, trees: Any) -> None:
         if self.word_vocab is None:
-            words = filter(None, chain.from_iterable(as_tree(tree).node_words for tree in trees))
+            words = filter(None, chain.from_iterable(_as_tree(tree).node_words for tree in trees))
             counts = Counter(map(str.lower, words) if self.lower else words)
             common = (word for word, count in counts.most_common() if count >= self.min_freq)
             self.word_vocab = WordVocab(chain(common, self.extra_words), self.lower)
         self.extra_words = []  # so that an export holds them once
 
 
-class TreeClasses(_TreeTransform):
+class TreeClasses(TreeTransform):
     "Holds the classes of the node labels."
 
     loss_func = TreeLoss()
@@ -90,7 +90,7 @@ class TreeClasses(_TreeTransform):
 
     def setups(self, trees: Any) -> None:
         if not len(self.vocab):
-            labels = {label for tree in trees for label in set(as_tree(tree).labels) if label is not None}
+            labels = {label for tree in trees for label in set(_as_tree(tree).labels) if label is not None}
             if not labels:
                 raise ValueError(
                     "No training tree has a label. For a label that is kept outside the tree, use CategoryBlock and get_y."

@@ -8,14 +8,12 @@ __all__ = ['TreeModel']
 # %% ../../../nbs/api/tree/network/model.ipynb #30e891dd
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsparana.core.devices import undisturbed_randomness
 from fastsparana.core.overrides import evaluating
 from fastsparana.tree.loading.batch import LevelLayout, TreeBatch
-from fastsparana.tree.network.classifier import dropout_seed, fused_logits
-from fastsparana.tree.network.fused import may_compile, run_fused
+from fastsparana.tree.network.fused import fused_dropout, fused_logits, run_fused
 from fastsparana.tree.network.levels import check_arguments, run_levels, shared_rows, takes_any_arity
 
 # %% ../../../nbs/api/tree/network/model.ipynb #c27bd292
@@ -43,18 +41,6 @@ def _not_binary(batch: TreeBatch, cell: nn.Module) -> ValueError:
         f"{type(cell).__name__} needs binary trees, and the tree of {' '.join(words[:8])!r} is not one. Call "
         "tree.binarize() on each tree or use TreeBlock(binarize=True), or choose cell='child_sum', which takes any tree."
     )
-
-
-def _dropout(x: Tensor, p: float, training: bool) -> Tensor:
-    if not (training and p):
-        return x
-    if not (x.is_cpu and x.dtype == torch.float32 and may_compile()):
-        return F.dropout(x, p)
-    from fastsparana.kernels.tree.batches import fill_dropout_mask
-
-    mask = x.new_empty(x.shape)
-    fill_dropout_mask(mask.numpy().ravel(), float(p), dropout_seed())
-    return x * mask
 
 # %% ../../../nbs/api/tree/network/model.ipynb #5e3a7167
 class TreeModel(nn.Module):
@@ -89,7 +75,7 @@ class TreeModel(nn.Module):
         "The state of each row, and whether the cell ran compiled."
         if not (batch.layout.is_binary or takes_any_arity(self.cell)):
             raise _not_binary(batch, self.cell)
-        vectors = _dropout(self.embedding(batch.words), self.emb_dropout, self.training)
+        vectors = fused_dropout(self.embedding(batch.words), self.emb_dropout * self.training)
         states = run_fused(self.cell, vectors, batch.layout)
         return (run_levels(self.cell, vectors, batch.layout), False) if states is None else (states, True)
 
@@ -101,13 +87,11 @@ class TreeModel(nn.Module):
     def forward(self, batch: TreeBatch) -> Tensor:
         "Logits: a row for each root or, if `batch.every_node`, for each node, tree after tree, in post-order."
         batch = batch.to(self.embedding.weight.device)
-        states, compiled = self._row_states(batch)
+        (states, compiled), p = self._row_states(batch), self.dropout * self.training
         if not batch.every_node:
-            return self.head(_dropout(shared_rows(states, batch.root_rows), self.dropout, self.training))
-        logits = fused_logits(self.head, states, batch.node_rows, self.dropout * self.training) if compiled else None
-        if logits is None:
-            return shared_rows(self.head(_dropout(states, self.dropout, self.training)), batch.node_rows)
-        return logits
+            return self.head(fused_dropout(shared_rows(states, batch.root_rows), p))
+        logits = fused_logits(self.head, states, batch.node_rows, p) if compiled else None
+        return shared_rows(self.head(fused_dropout(states, p)), batch.node_rows) if logits is None else logits
 
 # %% ../../../nbs/api/tree/network/model.ipynb #a30d345e
 def tree_models_in(model: nn.Module) -> list[TreeModel]:

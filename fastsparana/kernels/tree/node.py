@@ -7,7 +7,7 @@ from fastsparana.kernels.tree.products import vectorised
 from fastsparana.kernels.vectors import at
 
 _f32 = np.float32
-ONE, _HALF, _SATURATED = _f32(1), _f32(0.5), _f32(7.90531110763549805)
+_ONE, _HALF, _SATURATED = _f32(1), _f32(0.5), _f32(7.90531110763549805)
 # The minimax ratio of polynomials that Eigen uses: within a few units of the last place.
 _P1, _P3, _P5, _P7 = map(_f32, (4.89352455891786e-3, 6.37261928875436e-4, 1.48572235717979e-5, 5.12229709037114e-8))
 _P9, _P11, _P13 = map(_f32, (-8.60467152213735e-11, 2.00018790482477e-13, -2.76076847742355e-16))
@@ -39,6 +39,12 @@ def sigmoid_in_place(values: Floats, n: int) -> None:
 def copy(source: Floats, target: Floats, n: int) -> None:
     for i in range(n):
         target[i] = source[i]
+
+
+@vectorised
+def add(source: Floats, target: Floats, n: int) -> None:
+    for i in range(n):
+        target[i] += source[i]
 
 
 @vectorised
@@ -87,26 +93,26 @@ def gate_gradients(
     update, d_update = at(gates, 2 * size), at(d_gates, 2 * size)
     for i in range(size):
         squashed, through = _tanh(memory[i]), d_hidden[i] * output[i]
-        d_output[i] = through * squashed * (ONE - output[i])
-        d_memory[i] += through * (ONE - squashed * squashed)
+        d_output[i] = through * squashed * (_ONE - output[i])
+        d_memory[i] += through * (_ONE - squashed * squashed)
     for i in range(size):
         admitted = d_memory[i] * gates[i]
-        d_gates[i] = admitted * update[i] * (ONE - gates[i])
-        d_update[i] = admitted * (ONE - update[i] * update[i])
+        d_gates[i] = admitted * update[i] * (_ONE - gates[i])
+        d_update[i] = admitted * (_ONE - update[i] * update[i])
 
 
 @vectorised
 def forget_gradients(keep: Floats, child: Floats, d_memory: Floats, d_keep: Floats, d_child: Floats, size: int) -> None:
     for i in range(size):
         kept = d_memory[i] * keep[i]
-        d_keep[i] = kept * child[i] * (ONE - keep[i])
+        d_keep[i] = kept * child[i] * (_ONE - keep[i])
         d_child[i] += kept
 
 
 @vectorised
 def tanh_gradient(out: Floats, d_out: Floats, d_in: Floats, n: int) -> None:
     for i in range(n):
-        d_in[i] = d_out[i] * (ONE - out[i] * out[i])
+        d_in[i] = d_out[i] * (_ONE - out[i] * out[i])
 
 
 @vectorised
