@@ -112,6 +112,9 @@ class _DropCallback(ScopedCallback):
             )
 
 # %% ../nbs/api/dropout.ipynb #a71bb6fc
+_NO_READERS = ("embedding", "attention")
+
+
 class _ActivationCallback(_DropCallback):
     "Passes each hidden activation through `_change`, just before the layer that reads it."
 
@@ -170,9 +173,6 @@ class _ActivationCallback(_DropCallback):
 
         for layer, rate in rates.items():
             stack.enter_context(layer.register_forward_pre_hook(partial(hook, rate), prepend=True, with_kwargs=True))
-
-
-_NO_READERS = ("embedding", "attention")
 
 # %% ../nbs/api/dropout.ipynb #9e7ee97c
 class DropoutCallback(_ActivationCallback):
@@ -260,7 +260,10 @@ class DropConnectCallback(_DropCallback):
 
     def _find_layers(self) -> list[str]:
         self._name_unknown_weights()
-        if names := list(dict.fromkeys(weight.path for weight in weights_of(self.learn.model) if _is_learnt(weight))):
+        weights = weights_of(self.learn.model)
+        if fixed := [weight.name for weight in weights if not _is_learnt(weight)]:
+            warnings.warn(f"{self} passes over the weights of {fixed}, which are not parameters.", stacklevel=1)
+        if names := list(dict.fromkeys(weight.path for weight in weights if _is_learnt(weight))):
             return names
         raise ValueError(
             f"{self} has nothing to drop: the model has no linear or convolutional layer, nor another known one."

@@ -48,9 +48,9 @@ website:
           - api/sbp/callback.ipynb
           - api/sbp/context.ipynb
           - api/sbp/sites.ipynb
-          - api/sbp/engine/layouts.ipynb
-          - api/sbp/engine/samplers.ipynb
-          - api/sbp/engine/tokens.ipynb
+          - api/sbp/frames/layouts.ipynb
+          - api/sbp/samplers.ipynb
+          - api/sbp/blocks/branches.ipynb
           - api/sbp/report.ipynb
           - api/sbp/plots.ipynb
       - section: Sparse layers and training

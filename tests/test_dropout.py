@@ -376,6 +376,14 @@ def test_a_weight_of_no_known_kind_is_named(callback):
         learner(nn.Sequential(Gate(), *mlp()), callback()).fit(1)
 
 
+def test_dropconnect_names_a_weight_that_is_no_parameter():
+    model = mlp()
+    del model[2].weight
+    model[2].register_buffer("weight", torch.eye(32))
+    with pytest.warns(UserWarning, match=r"\['2'\], which are not parameters"):
+        learner(model, DropConnectCallback()).fit(1)
+
+
 def test_dropout_reaches_registered_and_weight_dropped_layers():
     model = nn.Sequential(RegisteredGate(), RegisteredGate(), KINDS["weight dropout"](), nn.Linear(3, 3))
     with pytest.raises(ValueError, match=r"\['1', '2.layer', '3'\]"):

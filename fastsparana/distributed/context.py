@@ -163,8 +163,7 @@ def _join_process_group(learn: Learner, backend: str | None) -> None:
 @contextmanager
 def distributed_ctx(
     self: Learner,
-    backend: str
-    | None = None,  # By default "nccl" for data on a GPU, otherwise "gloo". An existing process group is used as it is
+    backend: str | None = None,  # Of a new process group: by default "nccl" for data on a GPU, otherwise "gloo"
 ) -> Iterator[Learner]:
     "Share the fits inside the block among the processes that `torchrun` started."
     if not dist.is_initialized() and num_distrib() <= 1:

@@ -7,8 +7,8 @@ __all__ = ['SBPCallback', 'sbp_splitter']
 
 # %% ../../nbs/api/sbp/callback.ipynb #3c835e76
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +17,7 @@ from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import module_tree
 from fastsparana.sbp.context import Engine
-from fastsparana.sbp.sites import Modules, Ratios, Settings, find_sites, is_spatial
+from fastsparana.sbp.sites import Modules, Ratios, Sampling, Settings, find_sites, is_spatial
 
 # %% ../../nbs/api/sbp/callback.ipynb #d8fc61cf
 class SBPCallback(ScopedCallback):
@@ -29,12 +29,10 @@ class SBPCallback(ScopedCallback):
         self,
         keep_ratio: Ratios = 0.25,  # The fraction that keeps its gradient, in (0, 1]; or a list, or a dict by module
         modules: Modules = None,  # Names or submodules; by default a `TimeDistributed` encoder, or the transformer blocks
-        sampler: str
-        | Callable[..., Any] = "uniform",  # Or "diverse_feature", "diverse_gradient", "checkerboard", a function
+        sampler: Sampling = "uniform",  # Or "diverse_feature", "diverse_gradient", "checkerboard", a function
         rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
         *,
-        time_dim: int
-        | None = None,  # The axis of a named encoder's frames or a block's tokens, where it cannot be inferred
+        time_dim: int | None = None,  # The axis of the frames or tokens, where it cannot be inferred
         n_frames: int | None = None,  # The clip length, where time is folded into the batch and it cannot be inferred
         whole_blocks: int | None = None,  # How many top transformer blocks keep all gradients; by default a third
         class_tokens: int | None = None,  # How many leading tokens are always kept; by default the model's class tokens
@@ -57,14 +55,11 @@ class SBPCallback(ScopedCallback):
         finally:
             self._engine = None
 
-    @contextmanager
-    def during_batch(self) -> Iterator[None]:
+    def during_batch(self) -> AbstractContextManager[None]:
         if not self.learn.training:
-            yield
-            return
+            return nullcontext()
         self._engine = self._engine or Engine(self.sbp_settings)
-        with self._engine.applied(self.learn.model):
-            yield
+        return self._engine.applied(self.learn.model)
 
     def after_batch(self) -> None:
         if self.learn.training and self._engine is not None and not in_lr_find(self.learn):
@@ -77,11 +72,9 @@ def sbp_splitter(
 ) -> list[list[nn.Parameter]]:
     "Two parameter groups: the spatial part that SBP applies to, and the rest."
     model = module_tree(model)
-    sites = find_sites(model, Settings(1, modules, "uniform", False), skips_frozen=False)
-    if modules is None:
-        sites = [site for site in sites if not site.is_block and is_spatial(site.module)] or (
-            sites if sites[0].is_block else sites[:1]
-        )
+    sites = find_sites(model, Settings(modules=modules), skips_frozen=False)
+    if modules is None and not sites[0].is_block:
+        sites = [site for site in sites if not site.is_block and is_spatial(site.module)] or sites[:1]
     spatial = {id(each) for site in sites for each in site.module.parameters()}
     if sites[0].is_block:
         # A transformer's embeddings, and the layers between its blocks, are those defined before its last block under SBP.

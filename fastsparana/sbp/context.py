@@ -9,7 +9,7 @@ __all__ = ['stochastic_backprop']
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,19 +19,18 @@ from torch import Tensor, nn
 
 from fastsparana.core.members import ensemble_of, module_tree, one_by_one
 from fastsparana.core.overrides import override_attribute, override_forward
-from fastsparana.sbp.blocks import is_inside
-from fastsparana.sbp.engine.checks import findings_on
-from fastsparana.sbp.engine.draws import generator_fingerprint
-from fastsparana.sbp.engine.frames import keep_frames
-from fastsparana.sbp.engine.graphs import in_backward, saving_hook, tensors_of
-from fastsparana.sbp.engine.layouts import FrameLayout, clip_shape
-from fastsparana.sbp.engine.passes import ForwardPass, recall
-from fastsparana.sbp.engine.picks import NotSeparableError
-from fastsparana.sbp.engine.tokens import BlockRun
+from fastsparana.sbp.blocks.branches import BlockRun
+from fastsparana.sbp.blocks.finding import is_inside
+from fastsparana.sbp.frames.encoders import keep_frames
+from fastsparana.sbp.frames.layouts import FrameLayout, clip_shape
+from fastsparana.sbp.graphs import in_backward, saving_hook, tensors_of
+from fastsparana.sbp.passes import ForwardPass, recall
+from fastsparana.sbp.samplers import generator_fingerprint
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
     Modules,
     Ratios,
+    Sampling,
     Settings,
     Site,
     find_sites,
@@ -51,38 +50,37 @@ class _Clock:
     frames: int
     step: int | None
 
-    def layout(self, x: Tensor) -> FrameLayout:
+    def layout(self, site: Site, x: Tensor) -> FrameLayout:
         rows = self.clips * (self.frames if self.step is None else 1)
         if len(x) != rows:
-            raise ValueError(f"TimeDistributed was given {rows} frames, and the named module in it {tuple(x.shape)}.")
+            raise ValueError(f"TimeDistributed was given {rows} frames, and {site.name!r} in it {tuple(x.shape)}.")
         return FrameLayout(self.clips, self.frames, step=self.step)
+
+    def report_norms(self, outputs: list[Tensor], time_dim: int) -> None:
+        "Show a sampler all the steps, which ran one at a time."
+        choice, layout = self.forward_pass.draw.choice((self.frames,), self.clips), FrameLayout(self.clips, self.frames)
+
+        def tell(name: str, x: Tensor) -> None:
+            choice.tell(name, layout.norms([x.movedim(time_dim, 1).flatten(0, 1)]))
+
+        wants_features = choice.wants("features")
+        for output in (each for each in outputs if each.is_floating_point()):
+            if wants_features:
+                tell("features", output)
+            if choice.wants("gradients") and output.requires_grad:
+                output.register_hook(lambda grad: None if grad is None else tell("gradients", grad))
 
 
 def _first_tensor(site: Site, args: Any, kwargs: Any) -> Tensor:
-    tensors = [each for each in tensors_of((args, kwargs)) if each.ndim]
-    if not tensors:
-        raise TypeError(
-            f"SBP needs {site.name!r} to be given a tensor. Name the module in it that is given the frames."
-        )
-    return tensors[0]
+    if tensors := [each for each in tensors_of((args, kwargs)) if each.ndim]:
+        return tensors[0]
+    raise TypeError(f"SBP needs {site.name!r} to be given a tensor. Name the module in it that is given the frames.")
 
 
-def _report_norms(clock: _Clock, outputs: list[Tensor], time_dim: int) -> None:
-    "Show a sampler all the steps of a `TimeDistributed` that ran one at a time."
-    choice, layout = (
-        clock.forward_pass.draw.choice((clock.frames,), clock.clips),
-        FrameLayout(clock.clips, clock.frames),
-    )
-
-    def tell(name: str, x: Tensor) -> None:
-        choice.tell(name, layout.norms([x.movedim(time_dim, 1).flatten(0, 1)]))
-
-    wants_features = choice.wants("features")
-    for output in (each for each in outputs if each.is_floating_point()):
-        if wants_features:
-            tell("features", output)
-        if choice.wants("gradients") and output.requires_grad:
-            output.register_hook(lambda grad: None if grad is None else tell("gradients", grad))
+def _eagerly(module: nn.Module, wrapper: Forward, *first: Any) -> AbstractContextManager[None]:
+    "`override_forward`, with `torch.compile` kept out of `wrapper`. The compiler is not imported for that alone."
+    wrapper = partial(wrapper, *first)
+    return override_forward(module, torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper)
 
 # %% ../../nbs/api/sbp/context.ipynb #96ccef3f
 class Engine:
@@ -103,9 +101,7 @@ class Engine:
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
-            raise TypeError(
-                "nn.DataParallel copies modules in a way that SBP cannot follow. Use one process for each GPU."
-            )
+            raise TypeError("SBP cannot follow the copies that nn.DataParallel makes. Use one process for each GPU.")
         root = module_tree(model)
         if any("_under_sbp" in vars(each) for each in root.modules()):
             raise RuntimeError("SBP is on this model already. Use one SBPCallback, with a ratio for each module.")
@@ -118,22 +114,15 @@ class Engine:
             for site in self._sites:
                 wrapper = self._block if site.is_block else self._encoder
                 wrapper = self._time_distributed if is_time_distributed(site.module) else wrapper
-                stack.enter_context(override_forward(site.module, _eager(partial(wrapper, site))))
+                stack.enter_context(_eagerly(site.module, wrapper, site))
                 stack.enter_context(override_attribute(site.module, "_under_sbp", True))
             for block in whole_blocks_of(root, self._sites):
-                stack.enter_context(override_forward(block, _eager(partial(self._whole_block, block))))
+                stack.enter_context(_eagerly(block, self._whole_block, block))
             for name, module in root.named_modules():
                 if is_time_distributed(module) and any(is_inside(site.name, name) for site in self._sites):
-                    stack.enter_context(
-                        override_forward(module, _eager(partial(self._time_distributed, Site(name, module))))
-                    )
+                    stack.enter_context(_eagerly(module, self._time_distributed, Site(name, module)))
             stack.enter_context(override_forward(root, self._model))
-            try:
-                yield
-            except NotSeparableError:
-                for site in self._sites:  # so that another try is checked too
-                    findings_on(site.module).calls.clear()
-                raise
+            yield
 
     def _close(self) -> None:
         if self._passes:
@@ -161,7 +150,8 @@ class Engine:
         if not self._has_applied and 0 not in (running.clip or ()):
             names = ", ".join(repr(site.name) for site in self._sites)
             raise ValueError(
-                f"SBP had nothing to apply to: {names} did not run, or ran only as a head, or added no branch to its input. {HOW_TO_NAME}"
+                f"SBP had nothing to apply to: {names} did not run, or ran only as a head, "
+                f"or added no branch to its input. {HOW_TO_NAME}"
             )
         return output
 
@@ -185,43 +175,33 @@ class Engine:
 
     def _encoder(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         x, clock = _first_tensor(site, args, kwargs), self._clock
-        call = self._decide(
-            site, x, lambda run: run.frame_call(site, clock.layout(x) if clock else run.layout(site, x))
-        )
+        call = self._decide(site, x, lambda run: run.frame_call(site, (clock or run).layout(site, x)))
         if call is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        module: Any = site.module
-        module = module.module if is_time_distributed(module) else module
-        question = call.layout.frames, call.layout.time_dim, call.layout.step, module.training
-        check = findings_on(site.module).is_due(question, x.device, counts=not in_backward())
-        return keep_frames(module, forward, args, kwargs, call, check)
+        return keep_frames(site.module, forward, args, kwargs, call)
 
     def _time_distributed(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         module: Any = site.module
-        x, outer = _first_tensor(site, args, kwargs), self._clock
+        x = _first_tensor(site, args, kwargs)
         running = self._decide(site, x, lambda run: run if run.is_encoder(site, tensors_of(args)) else None)
         if running is None:
             return forward(*args, **kwargs)
         is_stepwise = module.low_mem or module.tdim != 1
         clips = 1 if x.ndim == 1 else x.shape[1 if module.tdim % x.ndim == 0 else 0]
         clock = _Clock(running, clips, x.shape[module.tdim], 0 if is_stepwise else None)
-        inner = Site(site.name, module, site.ratio)
+        inner = Site(site.name, module.module, site.ratio)
 
         def one_call(forward: Forward, *args: Any, **kwargs: Any) -> Any:
             output = self._encoder(inner, forward, *args, **kwargs) if site in self._sites else forward(*args, **kwargs)
             clock.step = None if clock.step is None else clock.step + 1
             return output
 
-        try:
-            self._clock = clock
-            with override_forward(module.module, _eager(one_call)):
-                output = forward(*args, **kwargs)
-        finally:
-            self._clock = outer
+        with override_attribute(self, "_clock", clock), _eagerly(module.module, one_call):
+            output = forward(*args, **kwargs)
         outputs = tensors_of(output)
         running.history_lost |= not any(each.requires_grad for each in outputs)
         if is_stepwise:
-            _report_norms(clock, outputs, module.tdim)
+            clock.report_norms(outputs, module.tdim)
         return output
 
     def _block(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -242,18 +222,13 @@ class Engine:
             return forward(*args, **kwargs)
         return BlockRun(block, None)(forward, *args, **kwargs)
 
-
-def _eager(wrapper: Forward) -> Forward:
-    "Keep `torch.compile` out of `wrapper`, without importing the compiler if nobody else has."
-    return torch.compiler.disable(wrapper) if "torch._dynamo" in sys.modules else wrapper
-
 # %% ../../nbs/api/sbp/context.ipynb #e9ecd3d7
 @contextmanager
 def stochastic_backprop(
     model: nn.Module,  # Any module, an ensemble, or either in torch's DDP wrapper
     keep_ratio: Ratios = 0.25,  # The fraction of frames or tokens that keep their gradient
     modules: Modules = None,  # Where to apply SBP; by default a `TimeDistributed` encoder, or the transformer blocks
-    sampler: str | Callable[..., Any] = "uniform",  # Which frames to keep
+    sampler: Sampling = "uniform",  # Which frames to keep
     rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
     **options: Any,  # The further arguments of `SBPCallback`
 ) -> Iterator[Engine]:

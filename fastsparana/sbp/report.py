@@ -9,8 +9,8 @@ __all__ = ['measure_sbp']
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,16 +20,60 @@ import pandas as pd
 import torch
 from fastai.learner import Learner
 from fastai.torch_core import to_device
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from fastsparana.core.devices import synchronize
 from fastsparana.core.learner.passes import side_pass, to_data_device
 from fastsparana.core.members import module_tree, unwrapped
 from fastsparana.core.memory import peak_memory, reports_memory
+from fastsparana.core.overrides import override_forward
+from fastsparana.sbp.blocks.finding import blocks_of
 from fastsparana.sbp.callback import SBPCallback
-from fastsparana.sbp.checkpoints import checkpointed
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.plots import draw_kept_by_ratio
-from fastsparana.sbp.sites import Settings, find_sites
+from fastsparana.sbp.sites import Settings, Site, find_sites
+
+# %% ../../nbs/api/sbp/report.ipynb #c7250016
+def _is_stack(module: nn.Module) -> bool:
+    return type(module).forward is nn.Sequential.forward
+
+
+def _layers(module: nn.Module) -> list[nn.Module]:
+    return [layer for child in module.children() for layer in _layers(child)] if _is_stack(module) else [module]
+
+
+def _in_segments(stack: nn.Module, forward: Callable[..., Any], x: Any) -> Any:
+    segments: list[nn.Sequential] = []
+    for layer in _layers(stack):
+        # A segment must not begin with an activation, which may overwrite the input that the checkpoint holds.
+        if not segments or any(each.ndim > 1 for each in layer.parameters()):
+            segments.append(nn.Sequential())
+        segments[-1].append(layer)
+    for segment in segments:
+        x = checkpoint(segment, x, use_reentrant=False)
+    return x
+
+
+def _checkpoint_parts(module: nn.Module, stack: ExitStack) -> None:
+    blocks, parts = blocks_of(module), [child for child in module.children() if list(child.children())]
+    if not blocks and _is_stack(module):
+        stack.enter_context(override_forward(module, partial(_in_segments, module)))
+    elif blocks or not parts:
+        for name in blocks or [""]:
+            stack.enter_context(override_forward(module.get_submodule(name), partial(checkpoint, use_reentrant=False)))
+    else:
+        for part in parts:
+            _checkpoint_parts(part, stack)
+
+
+@contextmanager
+def checkpointed(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
+    "Checkpoint the encoders among `sites` or, if they are blocks, all the blocks of `model`."
+    with ExitStack() as stack:
+        for module in [model] if sites[0].is_block else [site.module for site in sites]:
+            _checkpoint_parts(module, stack)
+        yield
 
 # %% ../../nbs/api/sbp/report.ipynb #74cc2208
 Method = Callable[[], AbstractContextManager[Any]]
@@ -48,7 +92,7 @@ def _mebibytes(step: Callable[[], None], device: torch.device) -> float:
     return peak_memory(step, device) / 2**20 if reports_memory(device) else math.nan
 
 
-def _one_step(learn: Learner, batch: Any, method: Method, meter: Meter, device: torch.device) -> float:
+def _one_step(learn: Learner, batch: Any, method: Method, device: torch.device, meter: Meter) -> float:
     with side_pass(learn, [batch], training=True, train_model=True, gradients=True) as steps:
         for parameter in (each for each in learn.model.parameters() if each.requires_grad):
             parameter.grad = torch.zeros_like(parameter)
@@ -62,10 +106,7 @@ def _one_step(learn: Learner, batch: Any, method: Method, meter: Meter, device: 
         return meter(step, device)
 
 
-def _measure(
-    learn: Learner, batch: Any, methods: dict[str, Method], repeats: int, device: torch.device
-) -> pd.DataFrame:
-    steps = {name: partial(_one_step, learn, batch, method, device=device) for name, method in methods.items()}
+def _measure(steps: dict[str, Callable[[Meter], float]], repeats: int) -> pd.DataFrame:
     peaks: dict[str, float] = {}
     for name, step in steps.items():
         with suppress(torch.OutOfMemoryError):
@@ -105,9 +146,7 @@ def measure_sbp(
     ratios = list(dict.fromkeys(ratios if isinstance(ratios, Sequence) else [ratios]))
     if not ratios or repeats < 1:
         raise ValueError("measure_sbp needs at least one ratio and one repeat.")
-    given = next(
-        (each.sbp_settings for each in learn.cbs if isinstance(each, SBPCallback)), Settings(1, None, "uniform", False)
-    )
+    given = next((each.sbp_settings for each in learn.cbs if isinstance(each, SBPCallback)), Settings())
     options = {"modules": given.named()} | options
     engines = {ratio: Engine(replace(given, keep_ratio=ratio, **options)) for ratio in ratios}
     model, tree, device = unwrapped(learn.model), module_tree(learn.model), to_data_device(learn)
@@ -120,7 +159,7 @@ def measure_sbp(
     if tree is model:  # a checkpoint would find an ensemble's stacked weights in place of the member's
         methods["checkpointing"] = partial(checkpointed, tree, sites)
     methods |= {f"SBP {ratio:g}": partial(engine.applied, model) for ratio, engine in engines.items()}
-    table = _measure(learn, items, methods, repeats, device)
+    table = _measure({name: partial(_one_step, learn, items, each, device) for name, each in methods.items()}, repeats)
     table = table.reindex(["ordinary", "checkpointing", *table.index[-len(ratios) :]])
     table.insert(0, "keep_ratio", [1.0, 1.0, *ratios])
     if plot:

@@ -15,11 +15,20 @@ from typing import Any
 from torch import nn
 from torch.jit import ScriptModule
 
-from fastsparana.sbp.blocks import blocks_of, class_tokens_of, has_attention, is_convolution, is_inside, outermost
-from fastsparana.sbp.engine.samplers import Sampler
+from fastsparana.sbp.blocks.finding import (
+    blocks_of,
+    class_tokens_of,
+    has_attention,
+    is_convolution,
+    is_inside,
+    outermost,
+)
+from fastsparana.sbp.graphs import is_instance
+from fastsparana.sbp.samplers import Sampler
 
 Modules = str | nn.Module | Sequence[str | nn.Module] | None
 Ratios = float | Sequence[float] | Mapping[Any, float]
+Sampling = str | Callable[..., Any]
 
 HOW_TO_NAME = "Name the per-frame part, as in SBPCallback(0.25, modules='encoder')."
 
@@ -28,10 +37,10 @@ HOW_TO_NAME = "Name the per-frame part, as in SBPCallback(0.25, modules='encoder
 class Settings:
     "The arguments of `SBPCallback`, checked."
 
-    keep_ratio: Ratios
-    modules: Modules
-    sampler: str | Callable[..., Any]
-    rescale: bool
+    keep_ratio: Ratios = 1.0
+    modules: Modules = None
+    sampler: Sampling = "uniform"
+    rescale: bool = False
     time_dim: int | None = None
     n_frames: int | None = None
     whole_blocks: int | None = None
@@ -39,45 +48,37 @@ class Settings:
     token_grid: tuple[int, ...] | None = None
 
     def __post_init__(self) -> None:
-        given = self.keep_ratio
-        ratios = (
-            list(given.values())
-            if isinstance(given, Mapping)
-            else given
-            if isinstance(given, list | tuple)
-            else [given]
-        )
-        for ratio in ratios or [given]:
+        for ratio in self.listed_ratios() or [self.keep_ratio]:
             if isinstance(ratio, bool) or not isinstance(ratio, Real) or not 0 < float(ratio) <= 1:
                 raise ValueError(f"keep_ratio is the fraction that keeps its gradient, in (0, 1], not {ratio!r}.")
         if isinstance(self.modules, Iterator):
             self.modules = list(self.modules)
         if self.named() == []:
             raise ValueError("modules is empty. Leave it out to let SBP find the modules.")
-        if isinstance(given, Mapping) and self.modules is not None:
+        if isinstance(self.keep_ratio, Mapping) and self.modules is not None:
             raise ValueError("A dict of ratios names the modules already, so leave modules= out.")
         for name, least in (("n_frames", 1), ("whole_blocks", 0), ("class_tokens", 0)):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, Integral) or int(value) < least):
                 raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}.")
         if self.whole_blocks is not None and self.named() is not None:
-            raise ValueError(
-                "whole_blocks applies to the blocks that SBP finds itself. Name only the blocks that you want."
-            )
+            raise ValueError("whole_blocks is for blocks that SBP finds itself. Name only the blocks that you want.")
         if self.token_grid is not None:
             self.token_grid = tuple(self.token_grid)
         Sampler(self.sampler)
 
+    def listed_ratios(self) -> list[Any]:
+        "The ratios of a list or a dict, and none where one number serves all modules."
+        if isinstance(self.keep_ratio, Mapping):
+            return list(self.keep_ratio.values())
+        return list(self.keep_ratio) if isinstance(self.keep_ratio, list | tuple) else []
+
     def named(self) -> list[Any] | None:
         if isinstance(self.keep_ratio, Mapping):
             return list(self.keep_ratio)
-        if self.modules is None:
-            return None
-        return (
-            [self.modules]
-            if isinstance(self.modules, str | nn.Module) or not isinstance(self.modules, Iterable)
-            else list(self.modules)
-        )
+        if isinstance(self.modules, Iterable) and not isinstance(self.modules, str | nn.Module):
+            return list(self.modules)
+        return None if self.modules is None else [self.modules]
 
 
 @dataclass(eq=False)
@@ -94,9 +95,7 @@ class Site:
 
 # %% ../../nbs/api/sbp/sites.ipynb #c5d559c4
 def is_time_distributed(module: nn.Module) -> bool:
-    return any(
-        kind.__name__ == "TimeDistributed" and kind.__module__ == "fastai.layers" for kind in type(module).__mro__
-    )
+    return is_instance(module, "fastai.layers", "TimeDistributed")
 
 
 def is_spatial(module: nn.Module) -> bool:
@@ -115,9 +114,7 @@ def _frozen_at_the_bottom(model: nn.Module, blocks: list[str]) -> int:
 
 def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, skips_frozen: bool) -> list[str]:
     modules = dict(model.named_modules())
-    encoders = outermost(
-        name for name, each in modules.items() if is_time_distributed(each) and list(each.parameters())
-    )
+    encoders = outermost(name for name, m in modules.items() if is_time_distributed(m) and list(m.parameters()))
     if any(is_spatial(modules[name]) for name in encoders):
         return encoders
     if blocks and whole_blocks is not None and whole_blocks >= len(blocks):
@@ -127,7 +124,7 @@ def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, skips_
     return encoders + blocks[: len(blocks) - (round(len(blocks) / 3) if whole_blocks is None else whole_blocks)]
 
 
-def names_of(model: nn.Module, wanted: Any) -> list[str]:
+def _names_of(model: nn.Module, wanted: Any) -> list[str]:
     "The first dotted name of a submodule, given by any of its names or as an object, or the names of a slice of them."
     names = dict(model.named_modules(remove_duplicate=False))
     if isinstance(wanted, str) and wanted not in names:
@@ -136,11 +133,9 @@ def names_of(model: nn.Module, wanted: Any) -> list[str]:
     target = names[wanted] if isinstance(wanted, str) else wanted
     name = next((name for name, module in names.items() if module is target), None)
     if name is None and isinstance(wanted, nn.Sequential | nn.ModuleList) and len(wanted):  # a slice, as in blocks[:8]
-        return [name for each in wanted for name in names_of(model, each)]
+        return [name for each in wanted for name in _names_of(model, each)]
     if name is None:
-        raise ValueError(
-            f"modules= takes submodules of the model or their names, and this {type(wanted).__name__} is neither."
-        )
+        raise ValueError(f"modules= takes submodules or their names, and this {type(wanted).__name__} is neither.")
     return [name]
 
 
@@ -165,14 +160,13 @@ def _width(block: nn.Module) -> int:
 # %% ../../nbs/api/sbp/sites.ipynb #089f3705
 def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) -> list[Site]:
     "The modules of `model` that SBP applies to, each with its ratio."
-    named, given = settings.named(), settings.keep_ratio
+    named, listed = settings.named(), settings.listed_ratios()
     has_frames = named is not None and (settings.time_dim, settings.n_frames) != (None, None)
     blocks = [name for name in blocks_of(model) if not has_frames or has_attention(model.get_submodule(name))]
     if named is None:
-        found = _found(model, blocks, settings.whole_blocks, skips_frozen and not isinstance(given, Sequence))
-        groups = [[name] for name in found]
+        groups = [[name] for name in _found(model, blocks, settings.whole_blocks, skips_frozen and not listed)]
     else:
-        groups = [[part for name in names_of(model, each) for part in _expanded(model, name, blocks)] for each in named]
+        groups = [[part for name in _names_of(model, m) for part in _expanded(model, name, blocks)] for m in named]
     names = [name for group in groups for name in group]
     if not names:
         raise ValueError(
@@ -181,27 +175,22 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
     for i, name in enumerate(names):
         if name in names[:i] or any(is_inside(name, other) for other in names):
             raise ValueError(f"{name!r} is named twice, or lies inside another module that is named.")
-    listed = (
-        list(given.values())
-        if isinstance(given, Mapping)
-        else given
-        if isinstance(given, Sequence)
-        else [given] * len(names)
-    )
+    listed = listed or [settings.keep_ratio] * len(groups)
     if len(listed) == len(groups):
         listed = [ratio for ratio, group in zip(listed, groups, strict=True) for _ in group]
     if len(listed) != len(names):
         raise ValueError(f"keep_ratio has {len(listed)} ratios for {len(names)} modules: {', '.join(names)}.")
     sites = [Site(name, model.get_submodule(name), float(ratio)) for name, ratio in zip(names, listed, strict=True)]
+    if named and settings.class_tokens is not None and set(names).isdisjoint(blocks):
+        blocks = [site.name for site in sites if not is_time_distributed(site.module)]
     for site in sites:
         if any(isinstance(each, ScriptModule) for each in site.module.modules()):
             raise TypeError(f"{site.name!r} holds a TorchScript module, inside which SBP cannot see. Use the original.")
         site.is_block, site.is_candidate = site.name in blocks, named is None
     widths = {site: _width(site.module) for site in sites if site.is_block}
     for site, own in widths.items():
-        site.class_tokens = (
-            class_tokens_of(model, site.name) if settings.class_tokens is None else settings.class_tokens
-        )
+        given = settings.class_tokens
+        site.class_tokens = class_tokens_of(model, site.name) if given is None else given
         site.cell = 2 ** sum(width > own for width in set(widths.values()))
     return sites
 

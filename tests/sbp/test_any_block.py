@@ -7,6 +7,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import TensorImage
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -14,9 +15,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastsparana.core.memory import peak_memory
-from fastsparana.sbp.blocks import blocks_of
-from fastsparana.sbp.checkpoints import checkpointed
+from fastsparana.sbp.blocks.finding import blocks_of
 from fastsparana.sbp.context import stochastic_backprop
+from fastsparana.sbp.report import checkpointed
 from fastsparana.sbp.sites import Site
 from tests.sbp.models import DOWNLOADABLE, Apply, downloadable, image, shaken
 from tests.sbp.oracles import assert_matches_oracle, assert_same, oracle, step
@@ -244,6 +245,51 @@ def test_a_retained_gradient_and_running_statistics():
     )
 
 
+@pytest.mark.parametrize("prepare", [lambda x: x, lambda x: (x * 2).contiguous()])
+def test_positions_that_a_block_is_given_are_no_branch(prepare):
+    class OwnBlock(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attn, self.mlp, self.norm = (
+                nn.MultiheadAttention(8, 2, batch_first=True),
+                nn.Linear(8, 8),
+                nn.LayerNorm(8),
+            )
+
+        def forward(self, x, positions):
+            keys = x + prepare(positions)
+            x = x + self.attn(keys, keys, x)[0]
+            return x + self.mlp(self.norm(x))
+
+    def compute(self, x):
+        positions = self.place(x)
+        for block in self.blocks:
+            x = block(x, positions)
+        return x
+
+    model = Apply(compute, place=nn.Linear(8, 8), blocks=nn.ModuleList(OwnBlock() for _ in range(3)))
+    assert len(assert_matches_oracle(model, image(2, 8, 8))) == 2
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, TensorImage])
+def test_a_block_writes_to_the_callers_own_list_and_dict(kind):
+    class Noting(OwnBlock):
+        def forward(self, x, losses, notes):
+            losses.append((y := super().forward(x)).square().mean())
+            notes[len(notes)] = True
+            return y
+
+    def compute(self, x, losses, notes):
+        for block in self.blocks:
+            x = block(x, losses, notes=notes)
+        return x
+
+    model, losses, notes = Apply(compute, blocks=nn.ModuleList(Noting() for _ in range(6))), [], {}
+    with stochastic_backprop(model):
+        assert type(model(torch.randn(2, 8, 8).as_subclass(kind), losses, notes)) is kind
+    assert len(losses) == len(notes) == 6
+
+
 def test_blocks_are_found_between_stages_and_heads():
     class Head(nn.Module):
         def __init__(self):
@@ -291,3 +337,9 @@ def test_frozen_blocks_at_the_bottom_do_not_count():
     model = nn.Sequential(*(OwnBlock() for _ in range(6)))
     model[:3].requires_grad_(False)
     assert list(assert_matches_oracle(model, [torch.randn(2, 8, 8)])) == ["3", "4"]
+
+
+def test_class_tokens_make_blocks_of_named_modules_that_are_not_found():
+    model = Apply(lambda self, x: self.second(self.first(x)), first=OwnBlock(), second=OwnBlock())
+    kept = assert_matches_oracle(model, image(2, 9, 8), modules=["first", "second"], class_tokens=1)
+    assert not blocks_of(model) and [(mask[0, 0], mask.sum()) for mask in kept.values()] == [(True, 3)] * 2

@@ -12,7 +12,7 @@ from torchvision.ops import StochasticDepth
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.engine.layouts import FrameLayout
+from fastsparana.sbp.frames.layouts import FrameLayout
 from tests.sbp.models import (
     Apply,
     Checkpointed,

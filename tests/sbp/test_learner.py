@@ -27,10 +27,9 @@ from torch import nn
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.callback import SBPCallback, sbp_splitter
-from fastsparana.sbp.checkpoints import checkpointed
 from fastsparana.sbp.context import stochastic_backprop
 from fastsparana.sbp.plots import plot_kept_frames
-from fastsparana.sbp.report import measure_sbp
+from fastsparana.sbp.report import checkpointed, measure_sbp
 from fastsparana.sbp.sites import find_sites
 from tests.sbp.models import (
     KINDS,

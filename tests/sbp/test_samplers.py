@@ -4,8 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastsparana.sbp.context import stochastic_backprop
-from fastsparana.sbp.engine.draws import Draw
-from fastsparana.sbp.engine.samplers import Sampler, kept_count
+from fastsparana.sbp.samplers import Draw, Sampler, kept_count
 from tests.sbp.models import (
     Video,
     clips,
@@ -34,7 +33,7 @@ def test_sets_have_the_right_size_and_are_nested(name, grid, ratios):
     made, n = choice(name, grid, ratios), torch.Size(grid).numel()
     larger = set(range(n))
     for ratio in sorted(ratios, reverse=True):
-        kept = set(made.kept(ratio).index[0].tolist())
+        kept = set(made.weights(ratio)[0].nonzero().flatten().tolist())
         assert len(kept) == kept_count(n, ratio) >= 1 and kept <= larger
         larger = kept
 
@@ -44,18 +43,17 @@ def test_weights_average_to_one_for_every_frame(name, grid):
     total = torch.zeros(2, torch.Size(grid).numel(), dtype=torch.float64)
     for _ in range(800):
         made = choice(name, grid, [0.7, 0.3])
-        for row, kept in zip(total, map(made.kept, (0.7, 0.3)), strict=True):
-            row[kept.index[0]] += 1 / kept.probability[0]
+        total += torch.cat([made.weights(0.7), made.weights(0.3)])
     assert (total / 800 - 1).abs().max() < 0.2
 
 
 def test_uniform_takes_one_frame_of_each_chunk():
     for _ in range(20):
-        assert (choice("uniform", (16,), [0.25]).kept(0.25).index // 4).tolist() == [[0, 1, 2, 3]]
+        assert choice("uniform", (16,), [0.25]).weights(0.25).bool().view(4, 4).sum(1).tolist() == [1, 1, 1, 1]
 
 
 def test_checkerboard_neighbours_differ():
-    board = choice("checkerboard", (4, 4, 4), [0.5]).kept(0.5).mask(64).view(4, 4, 4)
+    board = choice("checkerboard", (4, 4, 4), [0.5]).weights(0.5).bool().view(4, 4, 4)
     assert all(board.diff(dim=axis).all() for axis in range(3))
 
 

@@ -15,7 +15,7 @@ from torchvision.models.video import swin3d_t
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.core.overrides import override_attribute
-from fastsparana.sbp.blocks import blocks_of
+from fastsparana.sbp.blocks.finding import blocks_of
 from fastsparana.sbp.context import stochastic_backprop
 from tests.sbp.models import (
     MODELS,

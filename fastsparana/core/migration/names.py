@@ -28,7 +28,6 @@ MOVED: dict[str, dict[str, str]] = {
     "ensemble.runner": {"ensemble.engine.runner": "Runner"},
     "ensemble.stacking": {"ensemble.engine.stacking": "_leave_unflattened"},
     "ensemble.trajectory": {_PUBLIC: "SWACallback EMACallback", "averaging.trajectory": "RunningAverage"},
-    "sbp.samplers": {"sbp.engine.samplers": "uniform diverse_feature diverse_gradient checkerboard"},
     "sparse.analysis": {_PUBLIC: "model_sparsity layer_table SparsityMetric"},
     "sparse.budgets": {"pruning.ranking": "Ranking"},
     "sparse.merging": {_PUBLIC: "merge_models"},
