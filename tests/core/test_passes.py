@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.basics import Callback, CrossEntropyLossFlat, DataLoaders, Learner, accuracy, noop, set_seed
+from fastai.basics import Callback, CrossEntropyLossFlat, DataLoaders, Learner, accuracy, set_seed
 from fastai.callback.all import ActivationStats, CSVLogger, EarlyStoppingCallback, MixUp, SaveModelCallback
 from fastai.callback.core import CancelBatchException, CancelFitException
 from fastai.metrics import F1Score
+from fastcore.basics import noop
 from torch import nn
 
 from fastsparana.core.learner.passes import side_pass, side_scores
@@ -154,6 +155,13 @@ def test_a_callback_for_training_acts_only_in_a_training_pass():
     learn = learner(Zeroes())
     assert [bool(step.xb[0].any()) for step in read(learn, training=True)] == [False] * 4
     assert [bool(step.xb[0].any()) for step in read(learn)] == [True] * 2
+
+
+def test_a_pass_without_a_loss_gets_the_same_mixed_batches():
+    learn = learner(MixUp())
+    scored, unscored = (read(learn, training=True, loss_func=each) for each in (None, noop))
+    assert all(step.loss > 0 for step in scored) and all(step.loss is None for step in unscored)
+    torch.testing.assert_close([step[:3] for step in unscored], [step[:3] for step in scored])
 
 
 def test_a_callback_can_skip_a_batch_and_cannot_end_the_pass():

@@ -119,10 +119,10 @@ def _takes_keywords(model: nn.Module, inputs: tuple[Any, ...]) -> bool:
     return True
 
 
-def _forward(learn: Any, callbacks: list[Callback], as_keywords: bool) -> None:
+def _forward(learn: Any, callbacks: list[Callback], as_keywords: bool, wants_loss: bool) -> None:
     learn.pred = learn.model(**learn.xb[0]) if as_keywords else learn.model(*learn.xb)
     _tell(callbacks, "after_pred")
-    if len(learn.yb) and learn.loss_func is not noop:
+    if wants_loss and len(learn.yb) and learn.loss_func is not noop:
         learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
         learn.loss = learn.loss_grad.clone()
     elif learn.loss is None and isinstance(learn.pred, Mapping):
@@ -138,7 +138,7 @@ def _close_batch(callbacks: list[Callback], failure: type[BaseException] | None,
 
 
 def _steps(
-    learn: Any, callbacks: list[Callback], batches: Iterable[Any], device: torch.device
+    learn: Any, callbacks: list[Callback], batches: Iterable[Any], device: torch.device, wants_loss: bool
 ) -> Generator[Step, None, None]:
     openers = [each for each in callbacks if _own(each, "before_batch")]
     scopes = [each.during_batch for each in callbacks if isinstance(each, ScopedCallback) and each.during_batch]
@@ -150,7 +150,9 @@ def _steps(
             _tell(callbacks, "before_batch")
             for scope in scopes:
                 stack.enter_context(scope())
-            _forward(learn, callbacks, isinstance(batch, Mapping) and _takes_keywords(learn.model, learn.xb))
+            _forward(
+                learn, callbacks, isinstance(batch, Mapping) and _takes_keywords(learn.model, learn.xb), wants_loss
+            )
             yield Step(learn.xb, learn.yb, learn.pred, learn.loss)
 
 # %% ../../../nbs/api/core/learner/passes.ipynb #82688399
@@ -228,7 +230,8 @@ def side_pass(
             if call := calls_under_way(callback).get("__call__"):  # The event that asked for this pass would ask again.
                 stack.enter_context(override_attribute(callback, call["event_name"], noop))
         learn.model, learn._side_pass_thread = model, thread
-        learn.loss_func = learn.loss_func if loss_func is None else loss_func
+        if loss_func not in (None, noop):  # MixUp asks the loss what the targets are, even if none is computed
+            learn.loss_func = loss_func
         if isinstance(learn.loss_func, nn.Module | BaseLoss):
             learn.loss_func.to(device)
         if train_model:
@@ -253,7 +256,8 @@ def side_pass(
         if isinstance(learn.dl, Sized):
             with suppress(TypeError):  # A loader of a stream has `__len__` and no length.
                 learn.n_iter = len(learn.dl)
-        yield stack.enter_context(closing(_steps(learn, callbacks, islice(learn.dl, n_batches), device)))
+        steps = _steps(learn, callbacks, islice(learn.dl, n_batches), device, loss_func is not noop)
+        yield stack.enter_context(closing(steps))
 
 
 def side_scores(
