@@ -75,7 +75,7 @@ def interrupt_at(line, action):
     lines = count()
 
     def trace(frame, event, _):
-        is_engines = frame.f_globals.get("__name__", "").endswith(("slots", "backends", "runner", "plans"))
+        is_engines = frame.f_globals.get("__name__", "").endswith(("slots", "backends", "runner"))
         if not is_engines or frame.f_code.co_qualname.startswith(("Tally", "Slots.__init__", "Snapshot.__init__")):
             return None
         if event == "line" and next(lines) == line:

@@ -6,24 +6,125 @@
 __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #f57a587c
+import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+from statistics import fmean
 from threading import RLock
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fastsparana.core import torch_internals
 from fastsparana.core.members import StackedMembers
-from fastsparana.ensemble.engine.backends import Inputs, run_loop, run_perceptron, run_recomputing_loop, run_vmap
+from fastsparana.ensemble.engine.backends import (
+    LARGE_WEIGHT,
+    Inputs,
+    call_tree,
+    member_inputs,
+    run_loop,
+    run_perceptron,
+    run_recomputing_loop,
+    run_vmap,
+)
 from fastsparana.ensemble.engine.batches import PerMember, leaves, plain, stacked_if_tuple
-from fastsparana.ensemble.engine.plans import Plan, Tally, make_plan
+from fastsparana.ensemble.engine.recurrent import RECURRENT
+from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
 from fastsparana.ensemble.engine.slots import Slots
 from fastsparana.ensemble.engine.stacking import Attributes
 
 _BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
 _VMAP = "vmap: each operation of the model runs batched over the members"
+
+# Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
+_MEAN_ACTIVATION_LIMIT = 24_000
+_MEAN_CONVOLUTION_LIMIT = 3_000_000
+_RECURRENT_STATE_LIMIT = 512
+_WEIGHT_LIMIT = 100_000
+_STACK_BYTES_LIMIT = 2**24  # a larger gradient comes from fresh pages in each step
+
+# %% ../../../nbs/api/ensemble/engine/runner.ipynb #c7d5d113
+@dataclass
+class Plan:
+    "How to run the members on one kind of input."
+
+    loop_reason: str | None = None
+    with_rules: bool = False  # whether the model calls something that `vmap` needs help with
+    recomputes: bool = False  # whether it uses activation checkpointing
+    way: str | None = "bmm"  # how to batch: "bmm", "vmap", "copies" (of a shared input), or None if all have failed
+    worked: bool = False  # whether the members have run batched
+
+    def fall_back(self, error: Exception) -> None:
+        "Move on to the next slower way, after `error` ended an attempt."
+        if self.way == "copies":
+            self.loop_reason = f"vmap cannot batch this model ({str(error).partition('. ')[0].strip()})"
+        self.way = {"bmm": "vmap", "vmap": "copies"}.get(self.way or "")
+
+
+class Tally(TorchFunctionMode):
+    "Counts the work in the operations that run inside it, and notes in `plan` what they need."
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.plan = Plan()
+        self.activations: list[int] = []
+        self.convolutions: list[int] = []  # multiplications in each
+        self.largest_state = 0  # of a recurrent layer, over the batch
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.plan.with_rules |= func in RULES
+        if func in RECURRENT:
+            self.largest_state = max(self.largest_state, result[1][0].numel())
+        self.plan.recomputes |= self._inside_checkpoint()
+        output = next(leaves(result), None)
+        if isinstance(output, Tensor) and output.is_floating_point():
+            self.activations.append(output.numel())
+            if func in CONVOLUTIONS:
+                weight = args[1] if len(args) > 1 else kwargs["weight"]
+                self.convolutions.append(output.numel() * weight[0].numel())
+        return result
+
+    @staticmethod
+    def _inside_checkpoint() -> bool:
+        frame = inspect.currentframe()
+        while frame is not None and frame.f_code is not call_tree.__code__:
+            if frame.f_globals is vars(torch.utils.checkpoint):
+                return True
+            frame = frame.f_back
+        return False
+
+
+def _is_large_weight(stack: Tensor) -> bool:
+    size = stack[0].numel() if stack.requires_grad else 0
+    return size > _WEIGHT_LIMIT or (size >= LARGE_WEIGHT and stack.nbytes > _STACK_BYTES_LIMIT)
+
+
+def _make_plan(slots: Slots, inputs: Inputs, weigh_cost: bool) -> Plan:
+    "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching. Call it in `guarded`."
+    undo, own = slots.rollback(), member_inputs(slots, inputs)(0)
+    slots.put([tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors])
+    try:
+        with Tally() as tally:
+            call_tree(slots, own)
+    finally:
+        undo()
+    plan = tally.plan
+    if plan.recomputes:
+        plan.loop_reason = "the model uses activation checkpointing"
+    elif weigh_cost and fmean(tally.convolutions or [0]) > _MEAN_CONVOLUTION_LIMIT:
+        plan.loop_reason = "convolutions this large are faster one member at a time on the CPU"
+    elif weigh_cost and torch.is_grad_enabled() and any(map(_is_large_weight, slots.tensors)):
+        plan.loop_reason = "weights this large are faster one member at a time on the CPU"
+    elif weigh_cost and tally.largest_state > _RECURRENT_STATE_LIMIT:
+        plan.loop_reason = "torch's fused kernel is faster for a recurrent state this large on the CPU"
+    elif weigh_cost and fmean(tally.activations or [0]) > _MEAN_ACTIVATION_LIMIT:
+        plan.loop_reason = "activations this large are faster one member at a time on the CPU"
+    return plan
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #8666b8db
 def _reason_in_inputs(inputs: Inputs) -> str | None:
@@ -94,7 +195,7 @@ class Runner:
             return self._loop_untried(slots, given, reason)
         kind = _kind_of(slots, inputs)
         if kind not in self.plans:
-            self.plans[kind] = make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto")
+            self.plans[kind] = _make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto")
         plan = self.plans[kind]
         while plan.loop_reason is None:
             undo = slots.rollback(random=not plan.worked)
