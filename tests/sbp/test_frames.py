@@ -286,6 +286,17 @@ def test_checkpointing(where, reentrant, low_mem, sampler, dropout):
     assert_same([actual["outputs"], actual["grads"]], [expected["outputs"], expected["grads"]])
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_torchs_checkpoint_module_is_never_patched(reentrant):
+    model, seen = Video(Checkpointed(encoder(dropout=0.2), reentrant)), []
+    model.encoder.module.inner[0].register_forward_hook(lambda *_: seen.append(dict(vars(torch.utils.checkpoint))))
+    before = dict(vars(torch.utils.checkpoint))
+    with stochastic_backprop(model):
+        step(model, [clips()])
+    assert len(seen) == 3  # all frames, the kept ones, and the checkpoint's own repeat
+    assert all(during[name] is value for during in seen for name, value in before.items())
+
+
 def test_two_forward_passes_before_one_checkpointed_backward():
     model, x, masks = Video(), clips(1, 16), []
     model.encoder = Checkpointed(model.encoder)
