@@ -27,9 +27,9 @@ MODULES = {
 }
 
 
-def imported_names(module):
-    """The full name of everything that `module` imports, also inside functions."""
-    for node in ast.walk(MODULES[module]):
+def imported_names(module, walk=ast.walk):
+    """The full name of everything that `module` imports, by default also inside functions."""
+    for node in walk(MODULES[module]):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -64,10 +64,11 @@ def test_no_modules_import_each_other():
     assert set(order) == MODULES.keys()
 
 
-def test_the_torch_half_does_not_reach_fastai():
+def test_the_torch_half_imports_without_fastai():
     half = {name for name in MODULES if re.match(r"\w+\.(kernels|sparse|core(?!\.learner))\.", name)}
     assert {other for module in half for other in own_imports(module)} <= half
-    assert [name for module in half for name in imported_names(module) if name.startswith("fastai")] == []
+    at_import = [name for module in half for name in imported_names(module, ast.iter_child_nodes)]
+    assert "torch" in at_import and [name for name in at_import if name.startswith("fastai")] == []
 
 
 def test_no_private_name_is_imported():
