@@ -16,7 +16,8 @@ _KEY = "fastsparana"
 _FORMAT = 1
 
 # %% ../../nbs/api/core/optimizer_state.ipynb #bd86c95d
-def _innermost(opt: Any) -> Any:
+def innermost(opt: Any) -> Any:
+    "`opt` without wrappers such as `Lookahead` and `OptimWrapper`."
     while "opt" in vars(opt):
         opt = opt.opt
     return opt
@@ -31,11 +32,11 @@ def optimized_parameters(opt: Any) -> list[nn.Parameter]:
 
 def parameter_state(opt: Any, parameter: Tensor) -> dict[str, Any]:
     "The update rule's state for `parameter`, such as Adam's moments."
-    return _innermost(opt).state.setdefault(parameter, {})
+    return innermost(opt).state.setdefault(parameter, {})
 
 # %% ../../nbs/api/core/optimizer_state.ipynb #1e1717df
 def _store(opt: Any, create: bool = True) -> dict[str, Any]:
-    inner = _innermost(opt)
+    inner = innermost(opt)
     # torch saves state under any key. fastai saves only that of parameters, and its rules ignore entries they do not know.
     is_torch = isinstance(inner, torch.optim.Optimizer)
     holder = inner.state if is_torch else parameter_state(opt, next(p for g in opt.param_lists for p in g))
@@ -73,7 +74,7 @@ def _copies(opt: Any, parameter: Tensor) -> Iterator[tuple[Any, Any]]:
 @torch.no_grad()
 def map_state(opt: Any, parameter: Tensor, shape: torch.Size, transform: Callable[[Tensor], Tensor]) -> None:
     "Replace each moment, shadow and slow weight of `parameter` that has `shape` by `transform` of it."
-    state = _innermost(opt).state.get(parameter, {})
+    state = innermost(opt).state.get(parameter, {})
     for holder, key in [*((state, key) for key in state), *_copies(opt, parameter)]:
         if torch.is_tensor(holder[key]) and holder[key].shape == shape:
             holder[key] = transform(holder[key])
@@ -87,7 +88,7 @@ def _forget(state: dict[str, Any]) -> None:
 
 def restart_state(opt: Any, parameter: Tensor) -> None:
     "Have the update rule start afresh on `parameter`."
-    _forget(_innermost(opt).state.get(parameter, {}))
+    _forget(innermost(opt).state.get(parameter, {}))
     if "slow_weights" in vars(opt):
         opt.count, opt.slow_weights = 0, None
 
@@ -100,7 +101,7 @@ def _fits(tensor: Tensor, shape: torch.Size) -> bool:
 
 def drop_misfits(opt: Any, parameter: Tensor) -> None:
     "Discard the state that `parameter` had in another shape."
-    state = _innermost(opt).state.get(parameter, {})
+    state = innermost(opt).state.get(parameter, {})
     moments = [each for each in state.values() if torch.is_tensor(each) and each.ndim]
     if moments and not any(_fits(each, parameter.shape) for each in moments):
         _forget(state)
@@ -113,4 +114,4 @@ def drop_misfits(opt: Any, parameter: Tensor) -> None:
 
 def state_table(opt: Any) -> dict[Tensor, Any]:
     "The state of each parameter. Loading replaces this dictionary."
-    return _innermost(opt).state
+    return innermost(opt).state

@@ -69,6 +69,8 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *operands: Any) -> Tensor:
         _TransformedProduct.setup_context(ctx, operands, None)
+        # Hooks such as `save_on_cpu` hand back copies, and RigL and the kernels know a pattern by its memory.
+        ctx.pattern = operands[2:4]
         return backends.product(*operands)
 
     @staticmethod

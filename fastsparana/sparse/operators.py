@@ -109,7 +109,8 @@ def product_backward(gradients: Callable[..., Any], ctx: Any, grad: Tensor) -> t
     "The backward pass of `sparse_product`, in terms of `gradients`."
     wanted = ctx.needs_input_grad
     needs = (wanted[0], wanted[1], wanted[4])
-    dx, dv, db = gradients(grad, *ctx.saved_tensors, ctx.window, needs)
+    x, values, *pattern = ctx.saved_tensors
+    dx, dv, db = gradients(grad, x, values, *getattr(ctx, "pattern", pattern), ctx.window, needs)
     return dx if needs[0] else None, dv if needs[1] else None, None, None, db if needs[2] else None, None
 
 

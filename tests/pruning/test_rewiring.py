@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback, CancelStepException
+from fastai.callback.core import Callback, CancelBackwardException, CancelStepException
 from fastai.callback.training import GradientAccumulation
 from fastai.optimizer import SGD
 from fastai.torch_core import params
@@ -179,10 +179,24 @@ def test_rigl_in_a_compiled_model():
     assert_close(*map(weights, models))
 
 
+def test_rigl_grows_the_same_weights_under_hooks_that_copy_saved_tensors():
+    plain, hooked = (learner(sparsify(mlp(0), 0.8)) for _ in range(2))
+    before = patterns(hooked.model)
+    plain.fit(1, cbs=RigLCallback(every=2))
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x):
+        hooked.fit(1, cbs=RigLCallback(every=2))
+    assert_close(weights(hooked.model), weights(plain.model))
+    assert not torch.equal(patterns(hooked.model)[0], before[0])
+
+
 def test_rigl_warns_if_it_sees_no_gradient():
-    learn = learner(sparsify(mlp(), 0.8))
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda x: x), pytest.warns(match="grows nothing"):
-        learn.fit(1, cbs=RigLCallback(every=2))
+    model = sparsify(mlp(), 0.8)
+    with pytest.warns(match="grows nothing"):
+        learner(model).fit(1, cbs=[RigLCallback(every=2), Callback(before_backward=skip_the_backward_pass)])
+
+
+def skip_the_backward_pass(_):
+    raise CancelBackwardException
 
 
 @pytest.mark.parametrize("kind", [RigLCallback, SETCallback])

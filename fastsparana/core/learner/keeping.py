@@ -22,6 +22,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 
 from fastsparana.core.edits import Edit
+from fastsparana.core.optimizer_state import innermost
 from fastsparana.core.overrides import override_attribute
 
 # %% ../../../nbs/api/core/learner/keeping.ipynb #fb6bef12
@@ -74,8 +75,7 @@ def mute_files(callback: Callback, stack: ExitStack) -> None:
 
 
 def hyperparameters(opt: Any) -> Any:
-    while "opt" in vars(opt):
-        opt = opt.opt
+    opt = innermost(opt)
     return opt.param_groups if isinstance(opt, torch.optim.Optimizer) else list(opt.hypers)
 
 
