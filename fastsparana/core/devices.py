@@ -78,9 +78,6 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 # %% ../../nbs/api/core/devices.ipynb #b26cf6da
-def widest_float(device: torch.device) -> torch.dtype:
-    "float64, or float32 on a device that has none, such as Apple's MPS."
-    try:
-        return torch.empty(0, dtype=torch.float64, device=device).dtype
-    except TypeError:
-        return torch.float32
+def as_float64(tensor: Tensor) -> Tensor:
+    "`tensor` in float64 on the CPU, since some devices, such as Apple's MPS, have no such type."
+    return tensor.cpu().double()

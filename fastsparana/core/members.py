@@ -48,11 +48,6 @@ def module_tree(model: nn.Module) -> nn.Module:
     return unwrapped(model) if ensemble is None else ensemble.stacked
 
 
-def member_slices(model: nn.Module, tensor: Tensor) -> list[Tensor]:
-    "A view of `tensor` for each member of `model`. A single model is its own one member."
-    return [tensor] if ensemble_of(model) is None else [tensor[i] for i in range(len(tensor))]
-
-
 def running_member(model: nn.Module) -> int:
     "The member whose forward pass is running inside `one_by_one`: 0 for a single model."
     ensemble = ensemble_of(model)

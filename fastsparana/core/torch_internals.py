@@ -27,7 +27,6 @@ _OBJECTS = {
     "recognising kinds of layer": {
         "BatchNorm": "torch.nn.modules.batchnorm:_BatchNorm",
         "NormBase": "torch.nn.modules.batchnorm:_NormBase",
-        "ConvNd": "torch.nn.modules.conv:_ConvNd",
         "DropoutNd": "torch.nn.modules.dropout:_DropoutNd",
     },
     "following tensors through a model": {
@@ -84,7 +83,6 @@ _ATTRIBUTES: dict[str, tuple[Callable[[], object], dict[str, str]]] = {
         {
             "parameter_table": "_parameters",
             "buffer_table": "_buffers",
-            "module_table": "_modules",
             "non_persistent_buffers": "_non_persistent_buffers_set",
             "forward_hooks": "_forward_hooks",
             "forward_pre_hooks": "_forward_pre_hooks",
@@ -104,7 +102,7 @@ _ATTRIBUTES: dict[str, tuple[Callable[[], object], dict[str, str]]] = {
     ),
     "convolutions": (
         lambda: nn.Conv2d(1, 1, 1, device="meta"),
-        {"conv_forward": "_conv_forward", "conv_margins": "_reversed_padding_repeated_twice"},
+        {"conv_margins": "_reversed_padding_repeated_twice"},
     ),
     "forward-mode derivatives": (lambda: torch.autograd.forward_ad, {"forward_ad_level": "_current_level"}),
 }

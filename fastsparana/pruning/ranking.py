@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fastsparana.core.devices import as_float64
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers
 from fastsparana.sparse.pattern import index_dtype
 from fastsparana.sparse.selection import check_choice, is_number
@@ -86,7 +87,7 @@ class Ranking:
             table = torch.cat([scores[layer].to(first.parameter.device) for layer in group], dim=1)
             if self.scope == "neuron":
                 fan_in = first.fan_in() if of_kept else torch.full_like(first.fan_in(), first.matrix_shape[1])
-                counts = (shares[first] * fan_in.cpu().double()).round().long().to(table.device)
+                counts = (shares[first] * as_float64(fan_in)).round().long().to(table.device)
                 masks = list(_highest_in_rows(first, table, counts))
             else:
                 sizes = [layer.kept().sum(1).tolist() if of_kept else [layer.size] * len(table) for layer in group]

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from fastsparana.core.devices import RandomState, synchronize, undisturbed_randomness, upload, widest_float
+from fastsparana.core.devices import RandomState, as_float64, synchronize, undisturbed_randomness, upload
 from fastsparana.core.memory import peak_memory
 
 
@@ -41,8 +41,8 @@ def test_an_upload_does_not_wait_and_does_not_see_later_writes(device, count_wai
 
 
 @pytest.mark.without_float64
-def test_the_widest_float(device):
-    assert widest_float(device) == (torch.float64 if device.type == "cuda" else torch.float32)
+def test_float64_is_there_for_a_device_without_it(device):
+    assert as_float64(torch.tensor([2.0**24], device=device)) + 1 == 2**24 + 1
 
 
 def test_peak_memory_is_right_when_older_blocks_are_freed_and_calls_are_nested(device):

@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from fastcore.basics import noop
 from torch import Tensor, nn
 
+from fastsparana.core.devices import as_float64
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import module_tree, one_by_one, running_member
 from fastsparana.pruning.analysis.plots import as_text
@@ -39,7 +40,7 @@ class _PairSums:
         self.self_similarity += float(units.square().sum())
         for label in labels.unique().tolist():
             own = units[labels == label]
-            self.vectors[label] = own.sum(0).cpu().double() + self.vectors.get(label, 0)
+            self.vectors[label] = as_float64(own.sum(0)) + self.vectors.get(label, 0)
             self.counts[label] += len(own)
 
     def distances(self) -> tuple[float, float]:

@@ -14,6 +14,7 @@ import torch
 from fastai.learner import Metric
 from torch import nn
 
+from fastsparana.core.devices import as_float64
 from fastsparana.pruning.neurons import connected, narrowable_layers
 from fastsparana.pruning.scores import sum_inputs
 from fastsparana.sparse.layer_weights import LayerWeights, model_of
@@ -40,7 +41,7 @@ def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> 
         arguments = inputs if isinstance(inputs, tuple) else (inputs,)
         target, dl = model, [inputs if isinstance(inputs, Mapping) else (*arguments, None)]
     sums, n_items = sum_inputs(target, layers, dl, 1, "Counting FLOPs", training=False)
-    return {layer: float(sums.of(layer).products.cpu().double().mean().nan_to_num()) / n_items for layer in layers}
+    return {layer: float(as_float64(sums.of(layer).products).mean().nan_to_num()) / n_items for layer in layers}
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #1b9f86e5
 def model_sparsity(
