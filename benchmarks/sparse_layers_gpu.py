@@ -11,7 +11,6 @@ import torch
 from harness import interleaved_medians, print_table
 from sparse_layers import TorchCsr, torch_csr_by_hand, training_call
 
-from fastsparana.kernels.sparse.backends import backend_name
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 
 CALLS = 10  # in each timed turn
@@ -69,10 +68,9 @@ def linear():
         for sparsity in (0.7, 0.8, 0.9, 0.95, 0.99):
             layer, x = SparseLinear(n_in, n_out, sparsity, device="cuda"), torch.randn(samples, n_in, device="cuda")
             times = microseconds(layer, x, csr=training_call(TorchCsr(layer), x), by_hand=torch_csr_by_hand(layer, x))
-            route = {"cuda": "gathered"}.get(name := backend_name(x, layer.values, layer.crow_indices, ()), name)
             leads = (f"{times[name] / times['ours']:.1f}×" for name in ("csr", "by_hand"))
-            rows.append([f"{n_in}→{n_out}, {samples}", f"{sparsity:.0%}", route, *against_dense(times), *leads])
-    header = ["Layer, batch", "Sparsity", "float32 route", *AGAINST_DENSE, "Over torch CSR", "Over CSR by hand"]
+            rows.append([f"{n_in}→{n_out}, {samples}", f"{sparsity:.0%}", *against_dense(times), *leads])
+    header = ["Layer, batch", "Sparsity", *AGAINST_DENSE, "Over torch CSR", "Over CSR by hand"]
     print_table(header, rows)
 
 

@@ -1,4 +1,4 @@
-"""Whether Triton can serve a device, and a launch that costs little Python. Importing this does not import Triton."""
+"""Whether Triton can serve a device, and how its kernels are launched. Importing this does not import Triton."""
 
 import functools
 import importlib.util
@@ -6,10 +6,6 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor
-
-_REMEMBERED_LAUNCHES = 4096
-_compiled: dict[tuple[Any, ...], Any] = {}
 
 
 def _empty_kernel(unused: int) -> None:
@@ -33,28 +29,7 @@ def triton_works(device: torch.device) -> bool:
     return True
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4, stages: int = 3) -> None:
-    """`kernel[grid](*arguments)` on the device of the first argument. Constants too are given by position.
-
-    Triton takes longer to find the compiled kernel than a small one takes to run, so what it finds is remembered.
-    """
-    device = arguments[0].get_device()
-    if device >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(kernel, grid, *arguments, warps=warps, stages=stages)
-    traits, raw = [id(kernel), device, warps, stages], []
-    for each in arguments:
-        if isinstance(each, Tensor):
-            raw.append(address := each.data_ptr())
-            traits += (each.dtype, address % 16)
-        else:
-            raw.append(each)
-            traits += (type(each), None if type(each) is float else each)
-    if compiled := _compiled.get(key := tuple(traits)):
-        return compiled[1][(*grid, 1, 1)](*raw)
-    if len(_compiled) >= _REMEMBERED_LAUNCHES:
-        _compiled.clear()
-    found = kernel[grid](*arguments, num_warps=warps, num_stages=stages)
-    if found is not None and device >= 0:
-        _compiled[key] = kernel, found  # the kernel is held, so that no other gets its id
-    return None
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warps: int = 4) -> None:
+    """`kernel[grid](*arguments)` on the device of the first argument."""
+    with torch.cuda.device_of(arguments[0]):
+        kernel[grid](*arguments, num_warps=warps)

@@ -9,7 +9,8 @@ import os
 import pytest
 import torch
 
-from fastsparana.kernels.sparse import backends, column_orders, expanded
+from fastsparana.kernels.sparse import backends, column_orders
+from fastsparana.kernels.triton_support import triton_works
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, assert_near, conv_case, linear_case, skewed
 
@@ -30,15 +31,12 @@ both_backends = pytest.mark.parametrize("backend", ["cuda", "expanded"], indirec
 
 @pytest.fixture(autouse=True)
 def backend(request, monkeypatch):
-    """The gathering kernels, unless a test asks for another backend. None leaves the choice to the layer."""
+    """The gathering kernels, unless a test asks for another backend."""
     torch.manual_seed(0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)
-    if name := getattr(request, "param", "cuda"):
-        monkeypatch.setattr(backends, "backend_name", lambda *_: name)
-    if INTERPRETED:
-        monkeypatch.setattr(expanded, "triton_works", lambda device: True)
-    assert expanded.triton_works(torch.empty(0, device=DEVICE).device)
+    monkeypatch.setattr(backends, "backend_name", lambda *_: getattr(request, "param", "cuda"))
+    assert INTERPRETED or triton_works(torch.device(DEVICE))
 
 
 @pytest.fixture
@@ -98,12 +96,6 @@ def test_int64_patterns():
     check(layer, torch.randn(5, 9))
 
 
-@pytest.mark.parametrize("samples", range(1, 10))
-def test_a_few_rows(samples):
-    check(skewed(torch.nn.Linear(300, 7), 0.3), torch.randn(samples, 300))
-    check(SparseLinear(9, 12, 0.7, bias=False).bfloat16(), torch.randn(samples, 9).bfloat16())
-
-
 def layer_and_input(shape):
     layer = SparseLinear(8, 6, 0.5) if len(shape) == 2 else SparseConv2d(2, 6, 2, 0.5, stride=(1, 2))
     return layer.to(DEVICE), torch.randn(shape)
@@ -161,7 +153,6 @@ def test_deterministic_mode_repeats_to_the_bit(asked_by):
 
 @pytest.mark.parametrize("shape", [(5, 8), (1, 2, 3, 3)])
 @pytest.mark.parametrize("column", [-1, 8, 2**16 + 1])
-@both_backends
 def test_a_column_edited_out_of_range_is_skipped(shape, column):
     layer = (SparseLinear(8, 4, 0.5) if len(shape) == 2 else SparseConv2d(2, 4, 2, 0.5)).to(DEVICE)
     x = torch.randn(shape, device=DEVICE, requires_grad=True)

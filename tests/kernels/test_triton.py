@@ -53,7 +53,7 @@ def compiled(request, monkeypatch):
     """The kernels that the backend launches, compiled for sm_80 or sm_90. Meta tensors drive it."""
     from triton.backends.compiler import GPUTarget
 
-    from fastsparana.kernels.sparse import cuda, expanded
+    from fastsparana.kernels.sparse import cuda
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{request.param}",
@@ -63,12 +63,10 @@ def compiled(request, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     results = []
 
-    def compile_only(kernel, grid, *arguments, warps=4, stages=3):
-        results.append(kernel.warmup(*arguments, grid=grid, num_warps=warps, num_stages=stages))
+    def compile_only(kernel, grid, *arguments, warps=4):
+        results.append(kernel.warmup(*arguments, grid=grid, num_warps=warps))
 
-    for backend in (cuda, expanded):
-        monkeypatch.setattr(backend, "launch", compile_only)
-    monkeypatch.setattr(expanded, "triton_works", lambda device: True)
+    monkeypatch.setattr(cuda, "launch", compile_only)
     yield results
     assert all(kernel.asm["cubin"] and f".target sm_{request.param}" in kernel.asm["ptx"] for kernel in results)
 
@@ -105,12 +103,3 @@ def test_the_convolution_compiles_in_half_precision_with_64_bit_sizes(compiled):
     y = cuda.conv2d(x, *meta_matrix(1024, 100_000), None, window)
     cuda.conv2d_backward(y.to(x.dtype), x, *meta_matrix(1024, 100_000), window, (True, True, False))
     assert len(compiled) == 8
-
-
-def test_few_rows_and_the_expanding_kernels_compile(compiled):
-    from fastsparana.kernels.sparse import cuda, expanded
-
-    matrix, x = meta_matrix(10, 50), torch.empty(3, 10, device="meta")
-    cuda.linear(x, *matrix, None)
-    expanded.linear_backward(x, x, *matrix, (True, True, False))
-    assert {kernel.name for kernel in compiled} >= {"multiply_few", "expand", "pick"}

@@ -18,19 +18,12 @@ from .planes import output_size
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INT32_LIMIT = 2**31 - 1
 _LARGEST_EXPANSION = 2**26  # entries: 256 MiB in float32
+_ENTRIES_PER_WEIGHT = 256
 
 
 @functools.cache
 def _load(name: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{name}")
-
-
-def _dense_speed(x: Tensor, window: tuple[int, ...]) -> float:
-    """How many dense multiply-adds take as long as one by a gathered weight."""
-    if x.dtype is not torch.float32:
-        return 60
-    settings = torch.backends.cudnn.conv if window else torch.backends.cuda.matmul  # type: ignore[attr-defined]
-    return 30 if settings.fp32_precision == "tf32" else 5
 
 
 def backend_name(x: Tensor, values: Tensor, crow: Tensor, window: tuple[int, ...]) -> str:
@@ -40,11 +33,10 @@ def backend_name(x: Tensor, values: Tensor, crow: Tensor, window: tuple[int, ...
         return "plain"
     if x.is_cpu:
         return "cpu" if has_kernels and max(nnz, x.shape[1]) < _INT32_LIMIT else "plain"
+    if has_kernels and triton_works(x.device):
+        return "cuda"
     entries = (crow.shape[0] - 1) * x.shape[1] * math.prod(window[:2])
-    if not (has_kernels and triton_works(x.device)):
-        return "expanded" if entries <= min(_LARGEST_EXPANSION, 256 * nnz) else "plain"
-    is_dense_faster = entries <= nnz * _dense_speed(x, window) and (bool(window) or x.shape[0] > 8)
-    return "expanded" if is_dense_faster and entries <= _LARGEST_EXPANSION else "cuda"
+    return "expanded" if entries <= min(_LARGEST_EXPANSION, _ENTRIES_PER_WEIGHT * nnz) else "plain"
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

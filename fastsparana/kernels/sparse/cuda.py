@@ -5,6 +5,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fastsparana.kernels.triton_support import launch
@@ -13,7 +14,6 @@ from . import cuda_kernels as kernels
 from .column_orders import column_order
 from .planes import PlaneLayout, geometry_of, output_size
 
-FEW_SAMPLES = 8
 _TILE = 64
 _BLOCK = 1024
 _SPARE_WEIGHTS = 64  # a line is cut if it has this many more than twice the mean
@@ -124,25 +124,12 @@ def _gradients(
 
 def _lines(x: Tensor) -> _Source:
     """`x` transposed, and filled up with zeros to whole tiles."""
-    samples, features = x.shape
-    pitch = samples + -samples % _tile_width(samples)
-    lines, blocks = x.new_empty(features, pitch), _ceil_div(pitch, _TILE) * _ceil_div(features, _TILE)
-    launch(kernels.transpose, (blocks,), x, lines, samples, features, pitch, _TILE)
-    return _Source(lines, features, pitch)
-
-
-def _linear_of_few(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None) -> Tensor:
-    (samples, n_columns), n_rows, nnz = x.shape, crow.shape[0] - 1, col.shape[0]
-    y, rows, block = x.new_empty(samples, n_rows), 4, 128 if nnz > 64 * n_rows else 32
-    arguments = (crow, col, values, n_rows, nnz, x, n_columns, samples, y, bias)
-    launch(kernels.multiply_few, (_ceil_div(n_rows, rows),), *arguments, rows, block, 1 << (samples - 1).bit_length())
-    return y
+    padding = -len(x) % _tile_width(len(x))
+    return _Source((F.pad(x.T, (0, padding)) if padding else x.T).contiguous(), x.shape[1], len(x) + padding)
 
 
 def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None) -> Tensor:
     samples, n_rows = x.shape[0], crow.shape[0] - 1
-    if samples <= FEW_SAMPLES:
-        return _linear_of_few(x, values, crow, col, bias)
     y = x.new_empty((samples, n_rows), dtype=torch.float32)
     _multiply(_Matrix(crow, col, values), _lines(x), samples, (1, n_rows), y, bias)
     return y

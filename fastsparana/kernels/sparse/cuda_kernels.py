@@ -139,45 +139,6 @@ def multiply(
             tl.debug_barrier()  # the next turn reads this one's dot products
 
 
-@triton.jit(do_not_specialize=["n_rows", "nnz", "samples"])
-def multiply_few(
-    crow: tl.tensor, col: tl.tensor, values: tl.tensor, n_rows: tl.tensor, nnz: tl.tensor,
-    x: tl.tensor, n_columns: tl.tensor, samples: tl.tensor, out: tl.tensor, bias: tl.tensor,
-    ROWS: tl.constexpr, BLOCK: tl.constexpr, SAMPLES: tl.constexpr,
-) -> None:  # fmt: skip
-    """`out = x @ W.T + bias` for at most `SAMPLES` samples. Lanes hold consecutive weights of a row."""
-    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    begin = tl.maximum(tl.load(crow + row, mask=row < n_rows, other=0), 0)
-    length = tl.minimum(tl.load(crow + row + 1, mask=row < n_rows, other=0), nnz) - begin
-    sums = (tl.zeros((ROWS, BLOCK), tl.float32),) * SAMPLES
-    for step in range(0, tl.max(length), BLOCK):
-        k = step + tl.arange(0, BLOCK)[None, :]
-        column = tl.load(col + begin + k, mask=k < length, other=-1)
-        weight = tl.load(values + begin + k, mask=k < length, other=0.0).to(tl.float32)
-        valid, pointers, added = (column >= 0) & (column < n_columns), x + column, ()
-        for i in tl.static_range(SAMPLES):
-            added += (sums[i] + weight * tl.load(pointers, mask=valid & (i < samples), other=0.0).to(tl.float32),)
-            pointers += n_columns
-        sums = added
-    for i in tl.static_range(SAMPLES):
-        total = tl.sum(sums[i], axis=1, keep_dims=True)
-        if bias is not None:
-            total += tl.load(bias + row, mask=row < n_rows).to(tl.float32)
-        tl.store(out + i * n_rows.to(tl.int64) + row, total, mask=(row < n_rows) & (i < samples))
-
-
-@triton.jit
-def transpose(
-    matrix: tl.tensor, out: tl.tensor, samples: tl.tensor, features: tl.tensor, pitch: tl.tensor, BLOCK: tl.constexpr
-) -> None:
-    """`out[feature, sample] = matrix[sample, feature]`, with zeros from `samples` to `pitch`."""
-    block, across = tl.program_id(0).to(tl.int64), tl.cdiv(features, BLOCK)
-    sample = block // across * BLOCK + tl.arange(0, BLOCK)[:, None]
-    feature = block % across * BLOCK + tl.arange(0, BLOCK)[None, :]
-    tile = tl.load(matrix + sample * features + feature, mask=(sample < samples) & (feature < features), other=0.0)
-    tl.store(out + feature * pitch + sample, tile, mask=(sample < pitch) & (feature < features))
-
-
 @triton.jit(do_not_specialize=["nnz", "n_columns"])
 def locate(
     col: tl.tensor, lines: tl.tensor, shifts: tl.tensor, nnz: tl.tensor, n_columns: tl.tensor,
