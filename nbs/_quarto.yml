@@ -29,6 +29,7 @@ website:
           - tutorials/trees.ipynb
       - combining.ipynb
       - benchmarks.ipynb
+      - gpu.md
       - section: Ensembles
         contents:
           - api/ensemble/learner.ipynb

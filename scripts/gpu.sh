@@ -3,7 +3,7 @@
 #
 #   scripts/gpu.sh [kernels] [learners] [sparse] [ensembles] [sbp] [trees]
 #
-# Each part takes under ten minutes, and with none named all run. The ensembles and trees read FASTSPARANA_DATA.
+# Each part is sized for under ten minutes, and with none named all run. The ensembles and trees read FASTSPARANA_DATA.
 # PYTHON_WITH_PACKAGES names an interpreter that has the development packages already, so that nothing is installed.
 set -euo pipefail
 if [ -n "${FASTSPARANA_DATA:-}" ]; then

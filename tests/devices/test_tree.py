@@ -12,18 +12,15 @@ from fastai.optimizer import SGD
 from fastai.torch_core import set_seed
 from torch import nn
 
-from fastsparana.kernels.triton_support import triton_works
 from fastsparana.tree import callback
-from fastsparana.tree.loading.batch import TreeBatch
 from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.metrics import TreeLoss, node_accuracy, root_accuracy
-from fastsparana.tree.network import fused, levels
-from fastsparana.tree.network.cells import ChildSumCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network import levels
+from fastsparana.tree.network.cells import ChildSumCell, TreeLSTMCell
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
 from tests.tree.support import (
     CELLS,
-    VOCAB,
     GatedCell,
     assert_matches_recursion,
     assert_same_weights,
@@ -68,32 +65,8 @@ def test_a_users_cell_and_trees_of_any_arity_match_recursion(device, in_order, m
     assert_matches_recursion(model_of(ChildSumCell(4, 5)).to(device), trees)
 
 
-def test_cells_match_recursion_without_triton_and_in_float64(device, monkeypatch):
+def test_cells_match_recursion_in_float64(device):
     assert_matches_recursion(model_of(TreeLSTMCell(8, 6)).double().to(device), random_trees(5), tolerance=1e-12)
-    monkeypatch.setattr(fused, "triton_works", lambda device: False)
-    assert_matches_recursion(model_of(TreeLSTMCell(8, 6)).to(device), random_trees(5))
-
-
-@pytest.mark.parametrize(("kind", "size"), [(TreeLSTMCell, 150), (TreeLSTMCell, 37), (RvNNCell, 35)])
-def test_triton_gives_the_same_bits_each_time_with_more_programs_than_the_card_holds(device, kind, size):
-    if not triton_works(device):
-        pytest.skip("needs Triton")
-    cell = kind(size, size).to(device)
-    layout = TreeBatch.from_trees([*random_trees(600, max_words=30, words=VOCAB.words), chain(200)], VOCAB).layout
-    vectors = torch.randn(layout.n_words, size, device=device, requires_grad=True)
-    weights = torch.randn(layout.n_rows, size, device=device)
-
-    def results(run, cell, vectors):
-        states = run(cell, vectors, layout)
-        return states, *torch.autograd.grad(states, [vectors, *cell.parameters()], weights.to(states.dtype))
-
-    first = results(fused.run_fused, cell, vectors)
-    exact = results(levels.run_levels, copy.deepcopy(cell).double(), vectors.double())
-    for ours, expected in zip(first, exact, strict=True):
-        close(ours, expected, atol=2e-5 * expected.abs().max().item())
-    for _ in range(20):
-        results(fused.run_fused, cell, torch.randn_like(vectors, requires_grad=True))  # leaves other values in memory
-        close(results(fused.run_fused, cell, vectors), first, atol=0)
 
 
 @NAMED_CELLS

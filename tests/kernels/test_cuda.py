@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fastsparana.kernels.sparse import backends, column_orders
-from fastsparana.kernels.triton_support import triton_works
+from fastsparana.kernels.sparse.triton_support import triton_works
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, assert_near, conv_case, linear_case, skewed
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastsparana.kernels import triton_support
+from fastsparana.kernels.sparse import triton_support
 
 triton = pytest.importorskip("triton")
 ROOT = Path(__file__).parents[2]

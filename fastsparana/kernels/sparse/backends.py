@@ -11,7 +11,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from fastsparana.kernels.triton_support import triton_works
+from .triton_support import triton_works
 
 from .planes import output_size
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsparana.kernels.triton_support import launch
+from .triton_support import launch
 
 from . import cuda_kernels as kernels
 from .column_orders import column_order

@@ -77,35 +77,3 @@ def lay_out(nodes: np.ndarray, words: np.ndarray, levels: np.ndarray, steps_up: 
             children[next_edges[parent]] = rows[i]
             next_edges[parent] += 1
     return distinct, rows, level_starts, child_starts, children, parent_words, is_binary
-
-
-@jit
-def schedule(level_starts: np.ndarray, children: np.ndarray, tile_rows: int) -> tuple[np.ndarray, int]:
-    """All that the CUDA kernels read of a batch, as one array, and the number of tiles.
-
-    It starts with the number of words and the positions of its last three parts. Next come five numbers for each tile:
-    its first row, the end of its level, that level, and how many tiles the levels below and above have. The last parts
-    are `children`; each edge's slot, its rank when the edges are sorted by child; and where each row's slots start.
-    """
-    n_levels, n_edges = len(level_starts), len(children)
-    counts, n_tiles = np.zeros(n_levels + 1, np.int64), 0  # the spare zero serves both ends
-    for level in range(n_levels):
-        counts[level] = -((level_starts[level - 1] * (level > 0) - level_starts[level]) // tile_rows)
-        n_tiles += counts[level]
-    edges, at = 4 + 5 * n_tiles, 4
-    slots, starts = edges + n_edges, edges + 2 * n_edges
-    plan = np.zeros(starts + level_starts[-1] + 2, np.int64)
-    plan[0], plan[1], plan[2], plan[3] = level_starts[0], edges, slots, starts
-    for level in range(n_levels):
-        for first in range(level_starts[level - 1] * (level > 0), level_starts[level], tile_rows):
-            plan[at], plan[at + 1], plan[at + 2] = first, level_starts[level], level
-            plan[at + 3], plan[at + 4] = counts[level - 1], counts[level + 1]
-            at += 5
-    for child in children:
-        plan[starts + child + 2] += 1
-    for at in range(starts + 1, len(plan)):
-        plan[at] += plan[at - 1]
-    for edge, child in enumerate(children):
-        plan[edges + edge], plan[slots + edge] = child, plan[starts + child + 1]
-        plan[starts + child + 1] += 1
-    return plan, n_tiles

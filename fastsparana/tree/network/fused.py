@@ -14,11 +14,9 @@ from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
 from fastsparana.core.overrides import is_plain
-from fastsparana.kernels.triton_support import triton_works
 from fastsparana.tree.loading.batch import NO_LABEL, LevelLayout
 from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
 
-_CPU = torch.device("cpu")
 _SMALL_PRODUCT = 2**22  # multiplications that one thread does before several have started
 
 # %% ../../../nbs/api/tree/network/fused.ipynb #15dfe592
@@ -28,16 +26,16 @@ def _may_compile() -> bool:
     return not (is_traced or torch.is_autocast_enabled("cpu"))
 
 
-def _is_ordinary(tensor: Any, *shape: int, device: torch.device = _CPU) -> bool:
+def _is_ordinary(tensor: Any, *shape: int) -> bool:
     "Whether the kernels, which check nothing, may read `tensor`."
     is_tensor = type(tensor) in (Tensor, nn.Parameter)
-    return is_tensor and tensor.device == device and tensor.dtype == torch.float32 and tensor.shape == shape
+    return is_tensor and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.shape == shape
 
 
-def _is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True, device: torch.device = _CPU) -> bool:
-    if not (is_plain(layer, nn.Linear) and _is_ordinary(layer.weight, n_out, n_in, device=device)):
+def _is_plain_linear(layer: Any, n_in: int, n_out: int, has_bias: bool = True) -> bool:
+    if not (is_plain(layer, nn.Linear) and _is_ordinary(layer.weight, n_out, n_in)):
         return False
-    return _is_ordinary(layer.bias, n_out, device=device) if has_bias else layer.bias is None
+    return _is_ordinary(layer.bias, n_out) if has_bias else layer.bias is None
 
 # %% ../../../nbs/api/tree/network/fused.ipynb #dac11bc5
 def _word_gates(layer: Any, vectors: Tensor, n_gates: int) -> Tensor:
@@ -69,20 +67,13 @@ def _run_child_sum(cell: Any, vectors: Tensor, layout: LevelLayout) -> Tensor | 
 def _run_binary(cell: Any, vectors: Tensor, layout: LevelLayout) -> Tensor | None:
     size, is_lstm, is_rntn = cell.hidden_sz, type(cell) is TreeLSTMCell, type(cell) is RNTNCell
     layer = cell.child_gates if is_lstm else cell.compose
-    on_card = not is_rntn and triton_works(vectors.device)
-    device = vectors.device if on_card else _CPU
-    if not _is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size, device=device):
+    if not _is_plain_linear(layer, 2 * size, 5 * size if is_lstm else size):
         return None
     if is_rntn and not _is_plain_linear(cell.tensor, 4 * size**2, size, has_bias=False):
         return None
     leaves = _word_gates(cell.word_gates, vectors, 3 * size) if is_lstm else cell.leaf(vectors)
-    leaves = leaves.float() if on_card else leaves  # autocast may have narrowed them
-    if not _is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size, device=device):
+    if not _is_ordinary(leaves, layout.n_words, 3 * size if is_lstm else size):
         return None
-    if on_card:
-        from fastsparana.kernels.tree.cuda import BinaryLevels
-
-        return BinaryLevels.apply(leaves, layer.weight, layer.bias, layout.level_starts, layout.children)
     from fastsparana.kernels.tree.cells import LSTM, RNTN, RVNN, PairLevels
 
     weight = torch.cat([layer.weight, cell.tensor.weight.reshape(-1, 2 * size)]) if is_rntn else layer.weight
