@@ -289,7 +289,8 @@ def test_checkpointing(where, reentrant, low_mem, sampler, dropout):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_torchs_checkpoint_module_is_never_patched(reentrant):
     model, seen = Video(Checkpointed(encoder(dropout=0.2), reentrant)), []
-    model.encoder.module.inner[0].register_forward_hook(lambda *_: seen.append(dict(vars(torch.utils.checkpoint))))
+    note = seen.append  # which SBP cannot undo
+    model.encoder.module.inner.insert(0, Apply(lambda self, x: note(dict(vars(torch.utils.checkpoint))) or x))
     before = dict(vars(torch.utils.checkpoint))
     with stochastic_backprop(model):
         step(model, [clips()])
@@ -410,7 +411,8 @@ def test_rounding_errors_do_not_grow_where_batchnorm_has_few_samples():
     torch.set_default_dtype(torch.float32)
     layers = [each for _ in range(30) for each in (nn.Linear(64, 64), nn.BatchNorm1d(64), nn.ReLU())]
     model, x, seen = TimeDistributed(nn.Sequential(*layers)), torch.randn(1, 2, 64), []
-    model.module[-1].register_forward_hook(lambda module, args, output: seen.append(output))
+    note = seen.append  # which SBP cannot undo
+    model.module.append(Apply(lambda self, x: note(x.detach()) or x))
     with stochastic_backprop(model) as sbp:
         model(x)
     assert_same(seen[1], seen[0][sbp.kept[""][0]], 1e-4)

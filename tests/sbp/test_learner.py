@@ -184,11 +184,11 @@ def test_measuring_follows_frozen_batchnorm_and_survives_running_out_of_memory()
     training = measure_sbp(learn, [0.125], repeats=1, plot=False).peak_mib["SBP 0.125"]
     assert measure_sbp(learn.add_cb(BnFreeze()), [0.125], repeats=1, plot=False).peak_mib["SBP 0.125"] < training / 2
 
-    def small_device(module, args):
-        if torch.is_grad_enabled() and len(args[0]) > 32:
+    def small_device(module, grads):
+        if len(grads[0]) > 32:
             raise torch.OutOfMemoryError
 
-    learn.model.encoder.module[0].register_forward_pre_hook(small_device)
+    learn.model.encoder.module[4].register_full_backward_pre_hook(small_device)
     assert measure_sbp(learn, [0.25], repeats=1).peak_mib.isna().tolist() == [True, True, False]
 
 

@@ -26,7 +26,8 @@ class Findings:
 
     calls: Counter[Hashable] = field(default_factory=Counter)
     layouts: dict[Any, Any] = field(default_factory=dict)  # each as it proved to be
-    changes_buffers: bool = False
+    has_side_outputs: bool = False
+    changes: int = 0  # how many passes in chunks were given up because they changed the module
 
     def is_due(self, question: Hashable, device: torch.device, counts: bool = True) -> bool:
         self.calls[question] += counts

@@ -15,12 +15,14 @@ from itertools import chain
 from typing import Any
 
 import torch
+from fastsparana.sbp.frames.side_outputs import HollowGraph, hook_tables
+from fastsparana.sbp.frames.state import ModuleState
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
 from fastsparana.sbp.frames.checks import check_repeated, explained, findings_on, precision_of
 from fastsparana.sbp.frames.layouts import FrameLayout
-from fastsparana.sbp.frames.replay import ModuleState, Recording
+from fastsparana.sbp.frames.replay import Recording
 from fastsparana.sbp.frames.tape import Tape, TapeNeededError
 from fastsparana.sbp.graphs import (
     deferred,
@@ -28,6 +30,7 @@ from fastsparana.sbp.graphs import (
     in_backward,
     plain,
     split_tensors,
+    tensors_of,
     typed_like,
     without_graph,
 )
@@ -89,7 +92,8 @@ class _Encoder:
 
     def __init__(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, call: FrameCall) -> None:
         self.module, self.forward, self.call = module, forward, call
-        self.inputs, self.arguments = split_tensors((args, kwargs))
+        self.given, self.writes_arguments = (args, kwargs), False
+        self.inputs, self.arguments = split_tensors(self.given)
         self.per_frame = [call.layout.holds_frames(each) for each in self.inputs]
         question = call.layout.frames, call.layout.time_dim, call.layout.step, module.training
         self.check = findings_on(module).is_due(question, self.inputs[0].device, counts=not in_backward())
@@ -97,6 +101,15 @@ class _Encoder:
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         args, kwargs = self.arguments(inputs)
+        outputs = self.called_with(args, kwargs)
+        self.writes_arguments = len(tensors_of((args, kwargs))) != len(inputs)
+        return outputs
+
+    def again(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        with self.call.scope():
+            return self(inputs)
+
+    def called_with(self, args: Any, kwargs: Any) -> list[Tensor]:
         result = self.forward(*args, **kwargs)
         for leaf in torch_internals.tree_leaves(result):
             if not isinstance(leaf, Tensor | int | float | str | None):
@@ -114,6 +127,14 @@ class _Encoder:
         for whole, part in zip(outputs, kept, strict=True):
             check_repeated(self.call.pick.take_like(whole, part.shape), part)
 
+    def check_undone(self, recording: Recording, inputs: Sequence[Tensor]) -> None:
+        if self.check and recording.has_side_outputs and recording.leaves_trace(self, inputs, self.call.pick):
+            findings_on(self.module).calls.clear()  # so that another try is checked too
+            raise TypeError(
+                f"{self.call.name!r} keeps a tensor with a gradient where SBP cannot undo its second pass, which would "
+                "count twice. Keep it on a module or in a list that a module holds, or return it."
+            )
+
     def check_alone(self, run: Callable[[list[Tensor]], list[Tensor]], inputs: list[Tensor]) -> None:
         "Where rounding could hide a dependence on other frames, change them. The same kernels then give the same bits."
         axis = self.call.layout.axis
@@ -130,17 +151,15 @@ def _needs_one_pass(module: nn.Module) -> bool:
     "Whether it is plain from the layers that the frames cannot go through in chunks."
     for each in module.modules():
         is_dropout = isinstance(each, nn.Dropout) and each.p > 0
-        has_hooks = torch_internals.forward_hooks(each) or torch_internals.forward_pre_hooks(each)
         if each.training and (is_dropout or isinstance(each, torch_internals.BatchNorm)):
             return True
-        if has_hooks and each is not module:
-            return True
-    return findings_on(module).changes_buffers
+    findings = findings_on(module)  # a single change may be a cache that was filled
+    return findings.changes > 1 or findings.has_side_outputs or bool(hook_tables(module))
 
 
 def _in_chunks(encoder: _Encoder) -> list[Tensor] | None:
     "Outputs with the dropped frames filled in, or None if that would not be the ordinary forward pass."
-    snapshot, findings, python_random = ModuleState(encoder.module), findings_on(encoder.module), random.getstate()
+    graph, python_random = HollowGraph(), random.getstate()
     pick, outputs = encoder.call.pick, list[Tensor]()
     axis, n_kept = pick.axis, pick.index.shape[1]
 
@@ -156,16 +175,18 @@ def _in_chunks(encoder: _Encoder) -> list[Tensor] | None:
     def inputs_of(i: int) -> list[Tensor]:
         return encoder.map_frames(lambda x: x.index_select(axis, chunks(x.device)[i]), encoder.inputs)
 
-    with without_graph(), snapshot.restored():
+    with without_graph(), ModuleState(encoder.module).restored() as has_changed:
         for i, chunk in enumerate(chunks(encoder.inputs[0].device)):
             try:
-                with Tape(is_blank=True).recording():
-                    parts = encoder(inputs_of(i))
+                # A graph that outlives the first chunk shows a tensor kept where `has_changed` does not look.
+                with graph.building() if encoder.check and not i else nullcontext(), Tape(is_blank=True).recording():
+                    parts = [each.detach() for each in encoder(inputs_of(i))]
             except TapeNeededError:
                 parts = []
-            findings.changes_buffers |= not i and snapshot.buffers_changed(by_value=encoder.check)
+            has_effects = not i and (has_changed(encoder.check) or graph.is_alive or encoder.writes_arguments)
+            findings_on(encoder.module).changes += has_effects
             has_frames = parts and all(each.shape[axis : axis + 1] == chunk.shape for each in parts)
-            if not has_frames or random.getstate() != python_random or findings.changes_buffers:
+            if not has_frames or random.getstate() != python_random or has_effects:
                 random.setstate(python_random)
                 return None
             outputs = outputs or [x.new_empty(*x.shape[:axis], pick.n, *x.shape[axis + 1 :]) for x in parts]
@@ -192,12 +213,15 @@ def _whole_step(encoder: _Encoder) -> Sequence[Tensor] | None:
     "One time step that all clips keep, or none."
     call = encoder.call
     if call.pick.mask.all():
-        outputs = encoder(encoder.inputs)
+        outputs = encoder.called_with(*encoder.given)
         return _graft([each.detach().clone() for each in outputs], outputs, call)
     if call.pick.mask.any():
         return None
-    with without_graph():
-        outputs = encoder(encoder.inputs)
+    if encoder.check or findings_on(encoder.module).has_side_outputs or hook_tables(encoder.module):
+        _, outputs = _recorded(encoder)
+    else:
+        with without_graph():
+            outputs = encoder.called_with(*encoder.given)
     # A re-entrant checkpoint fails if its output needs no gradient.
     return _graft(outputs, [each.new_empty(0).requires_grad_(each.is_floating_point()) for each in outputs], call)
 
@@ -205,8 +229,8 @@ def _whole_step(encoder: _Encoder) -> Sequence[Tensor] | None:
 def _recorded(encoder: _Encoder) -> tuple[Recording, list[Tensor]]:
     "The pass over all frames."
     call, recording = encoder.call, Recording(encoder.module, encoder.inputs[0].device)
-    with recording.tape.recording():
-        outputs = encoder(encoder.inputs)
+    outputs = recording.record(encoder.again, encoder.inputs, partial(encoder.called_with, *encoder.given))
+    findings_on(encoder.module).has_side_outputs = recording.has_side_outputs
     if call.layout.step is None and call.choice.wants("features"):
         call.choice.tell("features", call.layout.norms(outputs))
     return recording, outputs
@@ -218,6 +242,7 @@ def _again_at_once(encoder: _Encoder) -> Sequence[Tensor]:
     recording, outputs = _recorded(encoder)
     inputs, pick = inputs or encoder.kept_part(encoder.inputs), encoder.call.pick
     with encoder.explained():
+        encoder.check_undone(recording, inputs)
         if encoder.check:
             with torch.no_grad():
                 encoder.check_alone(recording.replaying(pick, check=False)(encoder), inputs)
@@ -238,10 +263,12 @@ def _again_in_backward(encoder: _Encoder) -> Sequence[Tensor]:
         if not call.pick.mask.any():
             return []
         swaps = dict(zip(held, leaves[count:], strict=True))
-        with encoder.explained(), call.scope(), recording.replaying(call.pick, encoder.check, swaps):
-            kept = encoder(encoder.kept_part(leaves[:count]))
-            if encoder.check:
-                encoder.check_kept(expected, kept)
+        with encoder.explained(), call.scope():
+            encoder.check_undone(recording, inputs := encoder.kept_part(leaves[:count]))
+            with recording.replaying(call.pick, encoder.check, swaps):
+                kept = encoder(inputs)
+                if encoder.check:
+                    encoder.check_kept(expected, kept)
         if {id(node.variable) for node in graph_nodes(kept) if hasattr(node, "variable")} - set(map(id, leaves)):
             raise RuntimeError(
                 "A module under SBP uses a tensor that needs a gradient, and is neither its argument nor held by it, "
@@ -270,7 +297,7 @@ def keep_frames(module: nn.Module, forward: Callable[..., Any], args: Any, kwarg
     nodes: list[Any] = [each.grad_fn for each in outputs if each.grad_fn is not None]
     for node in nodes:
         node.metadata["sbp"] = call
-    encoder.inputs = []  # the backward pass may hold the encoder
+    encoder.inputs, encoder.given = [], ((), {})  # the backward pass may hold the encoder
     return encoder.result(outputs)
 
 

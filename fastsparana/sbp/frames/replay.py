@@ -6,72 +6,27 @@
 __all__ = []
 
 # %% ../../../nbs/api/sbp/frames/replay.ipynb #31373136
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
+from fastsparana.sbp.frames.side_outputs import HollowGraph, HookWatch, hook_tables
+from fastsparana.sbp.frames.state import ModuleState
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState, undisturbed_randomness
-from fastsparana.core.torch_internals import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, MODULES, PARAMETERS
+from fastsparana.core.torch_internals import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
 from fastsparana.sbp.frames.tape import Playback, Tape
 from fastsparana.sbp.graphs import autocast_now, autocast_to, saving_hook
 from fastsparana.sbp.picks import Pick
 
-# %% ../../../nbs/api/sbp/frames/replay.ipynb #1416b386
-def _is_state(buffer: Tensor | None) -> bool:
-    "Whether a forward pass might update `buffer`. Tables of indices are large and stay as they are."
-    return buffer is not None and not buffer.requires_grad and (buffer.is_floating_point() or buffer.numel() == 1)
-
-
-class ModuleState:
-    "A module tree as it is now: its hooks and flags, the tensors that it holds, and the values of its buffers."
-
-    _TABLES = (PARAMETERS, BUFFERS, MODULES, FORWARD_HOOKS, FORWARD_PRE_HOOKS)
-
-    def __init__(self, module: nn.Module) -> None:
-        self.states = {each: self._copy(vars(each), {}) for each in module.modules()}
-
-    def _copy(self, state: dict[str, Any], swaps: dict[int, Tensor]) -> dict[str, Any]:
-        copy = state | {name: state[name].copy() for name in self._TABLES}
-        copy[BUFFERS].update({name: each.clone() for name, each in copy[BUFFERS].items() if _is_state(each)})
-        for table in (copy, copy[PARAMETERS], copy[BUFFERS]) if swaps else ():
-            table.update({name: swaps[id(each)] for name, each in table.items() if id(each) in swaps})
-        return copy
-
-    def trainable(self, *tables: str) -> dict[int, Tensor]:
-        "By id, the tensors that need gradients in these tables of the modules, or else among their plain attributes."
-        holders = [state[name] for state in self.states.values() for name in tables] or self.states.values()
-        held = (each for holder in holders for each in holder.values())
-        return {id(each): each for each in held if isinstance(each, Tensor) and each.requires_grad}
-
-    @contextmanager
-    def restored(self, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
-        "Put a copy of the snapshot in place, with the tensors of the given ids swapped. Changes to it are thrown away."
-        present = {module: vars(module) for module in self.states}
-        try:
-            for module, state in self.states.items():
-                object.__setattr__(module, "__dict__", self._copy(state, swaps or {}))
-            self._copies = {module: dict(torch_internals.buffer_table(module)) for module in self.states}
-            yield
-        finally:
-            for module, state in present.items():
-                object.__setattr__(module, "__dict__", state)
-
-    def buffers_changed(self, by_value: bool) -> bool:
-        "Whether a pass in `restored` changed a buffer. Only the values show a write to `.data`, and reading them waits."
-        for module, state in self.states.items():
-            for name, then in state[BUFFERS].items() if module.training else ():
-                if _is_state(then):
-                    now = torch_internals.buffer_table(module)[name]
-                    if now is not self._copies[module][name] or torch_internals.tensor_version(now):
-                        return True
-                    if by_value and not torch.equal(then, now):
-                        return True
-        return False
+Run = Callable[[Sequence[Tensor]], list[Tensor]]
 
 # %% ../../../nbs/api/sbp/frames/replay.ipynb #77bf5a16
 @dataclass
@@ -92,9 +47,44 @@ class Recording:
     "One pass through `module`, and all that is needed to repeat a part of it."
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
-        self.snapshot = ModuleState(module)
+        self.module, self.snapshot = module, ModuleState(module)
         self.tape = Tape(unused=set(self.snapshot.trainable()))
         self.device, self.random, self.autocast = device, RandomState(), autocast_now(device.type)
+        self.has_side_outputs = False
+
+    def record(self, run: Run, inputs: Sequence[Tensor], first: Callable[[], list[Tensor]]) -> list[Tensor]:
+        "The results of `first()`, which is `run(inputs)`, with no graph. What else the pass leaves can have a gradient."
+        graph, tables = HollowGraph(), hook_tables(self.module)
+        watch, versions = HookWatch(graph, self.tape.entries), list(map(torch_internals.tensor_version, inputs))
+        with graph.building(), self.tape.recording(), watch.watching(tables) if tables else nullcontext():
+            outputs = [each.detach() for each in first()]  # which counts as a use of what a hook has kept
+        for key in watch.drop_onlookers():
+            for state in self.snapshot.states.values():
+                state[FORWARD_HOOKS].pop(key, None)
+                state[FORWARD_PRE_HOOKS].pop(key, None)
+        self.has_side_outputs = graph.is_alive
+        if self.has_side_outputs:
+            whole = copy(self)
+            whole.snapshot = self.snapshot.without_graphs()
+            graph.again = partial(
+                whole._run_whole, run, [x.detach().requires_grad_(x.requires_grad) for x in inputs], versions
+            )
+        return outputs
+
+    def _run_whole(self, run: Run, inputs: list[Tensor], versions: list[int]) -> None:
+        if list(map(torch_internals.tensor_version, inputs)) != versions:
+            raise RuntimeError("A penalty in a module under SBP needs that module's input, which has been overwritten.")
+        with self.replaying(None, check=False):
+            run(inputs)
+
+    def leaves_trace(self, run: Run, inputs: Sequence[Tensor], pick: Pick) -> bool:
+        "Whether a pass over `inputs`, the frames of `pick`, keeps a part of its graph where it cannot be undone."
+        graph = HollowGraph()
+        with graph.building(), self.replaying(pick, check=False):
+            run([each.clone() for each in inputs])
+        if graph.is_alive:
+            gc.collect()
+        return graph.is_alive
 
     def trainable(self) -> dict[int, Tensor]:
         "By id, the module's tensors that need gradients. An attribute that was not used may have a graph that is freed."
@@ -102,13 +92,16 @@ class Recording:
         return self.snapshot.trainable(PARAMETERS, BUFFERS) | used
 
     @contextmanager
-    def replaying(self, pick: Pick, check: bool, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
+    def replaying(self, pick: Pick | None, check: bool, swaps: dict[int, Tensor] | None = None) -> Iterator[None]:
+        "For a pass over the frames of `pick`, or over all."
         with (
             autocast_to(self.device.type, self.autocast),
             self.random.replayed(),
             # Only if need be, since setting a GPU's generator makes cuDNN seed its recurrent dropout again, which waits.
             undisturbed_randomness(self.device) if self.tape.has_noise else nullcontext(),
-            self._resumed(Playback(self.tape, pick, check), swaps),
+            self._resumed(
+                Playback(self.tape, pick or Pick(torch.ones(1, 1, device="cpu")), pick is None, check), swaps
+            ),
         ):
             yield
 

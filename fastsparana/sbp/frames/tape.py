@@ -24,7 +24,7 @@ from fastsparana.core.devices import RandomState
 from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.attention import attention_arguments, attention_as_now, opened_multi_head_attention
 from fastsparana.sbp.frames.checks import check_repeated
-from fastsparana.sbp.graphs import deferred, plain, tensors_of, typed_like, without_graph
+from fastsparana.sbp.graphs import deferred, plain, tensors_of, typed_like
 from fastsparana.sbp.picks import NotSeparableError, Pick
 
 aten = torch.ops.aten
@@ -102,6 +102,11 @@ _BATCH_NORM_ARGUMENTS = {
 }
 
 
+def _whole_batch_norm(named: dict[str, Any]) -> tuple[Tensor, ...]:
+    ordered = [named[name] for name in _BATCH_NORM_ARGUMENTS[torch.batch_norm]]
+    return torch_internals.batch_norm_with_statistics(*ordered, torch.backends.cudnn.enabled)
+
+
 class _Listener(TorchFunctionMode):
     "Hands training-mode BatchNorm, random operators and a GPU's attention with dropout to the methods of a subclass."
 
@@ -140,9 +145,11 @@ class _Listener(TorchFunctionMode):
 
     def _attended(self, attend: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
         "Attention by the kernel that it would take with gradients."
+        needs_graph = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_of(args))
         with torch.enable_grad(), override_attribute(self, "_is_attending", True):
             qkv = [x if x.requires_grad else x.detach().requires_grad_() for x in args[:3]]
-            return attend(*qkv, *args[3:], **kwargs)
+            y = attend(*qkv, *args[3:], **kwargs)
+        return y if needs_graph else y.detach()
 
 
 class TapeNeededError(Exception):
@@ -163,7 +170,7 @@ class Tape(_Listener):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with without_graph(), self, torch_internals.operator_mode(self._operator):
+        with self, torch_internals.operator_mode(self._operator):
             yield
 
     def _new_entry(self, function: Any) -> list[Any]:
@@ -183,11 +190,10 @@ class Tape(_Listener):
         return result
 
     def _batch_norm(self, named: dict[str, Any]) -> Tensor:
-        entry, x = self._new_entry(F.batch_norm), plain(named["input"])
+        entry, x = self._new_entry(F.batch_norm), plain(named["input"]).detach()
         if x.numel() <= x.shape[1]:
             return F.batch_norm(x, None, None, training=True)  # for torch's own error
-        ordered = [named[name] for name in _BATCH_NORM_ARGUMENTS[torch.batch_norm]]
-        output, mean, invstd, *_ = torch_internals.batch_norm_with_statistics(*ordered, torch.backends.cudnn.enabled)
+        output, mean, invstd, *_ = _whole_batch_norm(named)
         if x.device.type not in _SAVES_INVSTD:
             wide = x.to(torch.promote_types(x.dtype, torch.float32))
             variance, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
@@ -198,15 +204,16 @@ class Tape(_Listener):
     def _attention(self, args: Any, kwargs: Any) -> Tensor:
         entry, attend = self._new_entry(F.scaled_dot_product_attention), attention_as_now()
         entry += attend, RandomState(args[0]), [x.shape for x in tensors_of(args)]
-        return self._attended(attend, args, kwargs).detach()
+        return self._attended(attend, args, kwargs)
 
 # %% ../../../nbs/api/sbp/frames/tape.ipynb #88a15615
 @dataclass(eq=False)
 class Playback(_Listener):
-    "A position in a tape, for a pass over the frames of `pick`."
+    "A position in a tape, for a pass over the frames of `pick`, or one that `is_whole` and saves what the first did."
 
     tape: Tape
     pick: Pick
+    is_whole: bool = False
     check: bool = False
     position: int = 0
     on_call: Callable[["Playback"], None] = lambda playback: None  # called before each torch function
@@ -238,6 +245,8 @@ class Playback(_Listener):
 
     def _batch_norm(self, named: dict[str, Any]) -> Tensor:
         x, (mean, invstd, exact) = named["input"], self._next_entry(F.batch_norm)
+        if self.is_whole:
+            return _whole_batch_norm(named)[0]
         if exact is not None:
             exact = self.pick.take_like(exact, x.shape)
             if self.check:
@@ -247,6 +256,9 @@ class Playback(_Listener):
 
     def _attention(self, args: Any, kwargs: Any) -> Tensor:
         attend, random, shapes = self._next_entry(F.scaled_dot_product_attention)
+        if self.is_whole:
+            with random.replayed():
+                return self._attended(attend, args, kwargs)
         inputs = tensors_of(args)
         others = args[len(inputs) :]
 
