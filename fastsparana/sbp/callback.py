@@ -76,7 +76,8 @@ def sbp_splitter(
     if modules is None and not sites[0].is_block:
         sites = [site for site in sites if not site.is_block and is_spatial(site.module)] or sites[:1]
     spatial = {id(each) for site in sites for each in site.module.parameters()}
-    if sites[0].is_block:
+    spatial |= {id(each) for site in sites if site.encoder for each in site.encoder.module.parameters()}
+    if sites[0].is_block and not sites[0].encoder:
         # A transformer's embeddings, and the layers between its blocks, are those defined before its last block under SBP.
         for name, module in model.named_modules():
             spatial |= {id(each) for each in module.parameters(recurse=False)}

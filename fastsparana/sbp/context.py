@@ -7,6 +7,7 @@ __all__ = ['stochastic_backprop']
 
 # %% ../../nbs/api/sbp/context.ipynb #2cd922d5
 import sys
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -20,12 +21,13 @@ from torch import Tensor, nn
 from fastsparana.core.members import ensemble_of, module_tree, one_by_one
 from fastsparana.core.overrides import override_attribute, override_forward
 from fastsparana.sbp.blocks.branches import BlockRun
-from fastsparana.sbp.blocks.finding import is_inside
-from fastsparana.sbp.frames.encoders import keep_frames
+from fastsparana.sbp.blocks.finding import has_attention, is_inside
+from fastsparana.sbp.frames.checks import findings_on
+from fastsparana.sbp.frames.encoders import keep_frames, treats_frames_alone
 from fastsparana.sbp.frames.layouts import FrameLayout, clip_shape
 from fastsparana.sbp.graphs import in_backward, saving_hook, tensors_of
 from fastsparana.sbp.passes import ForwardPass, recall
-from fastsparana.sbp.samplers import generator_fingerprint
+from fastsparana.sbp.samplers import Draw, Sampler, generator_fingerprint
 from fastsparana.sbp.sites import (
     HOW_TO_NAME,
     Modules,
@@ -34,6 +36,7 @@ from fastsparana.sbp.sites import (
     Settings,
     Site,
     find_sites,
+    folded_encoders_of,
     is_time_distributed,
     whole_blocks_of,
 )
@@ -88,6 +91,7 @@ class Engine:
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._has_applied = settings, False
+        self._sampler, self._warned = Sampler(settings.sampler), set[str]()
         self._passes: deque[ForwardPass] = deque(maxlen=64)  # the newest first
         self._running: ForwardPass | None = None
         self._clock: _Clock | None = None
@@ -106,7 +110,8 @@ class Engine:
         if any("_under_sbp" in vars(each) for each in root.modules()):
             raise RuntimeError("SBP is on this model already. Use one SBPCallback, with a ratio for each module.")
         self._sites, self._running, self._clock = find_sites(root, self._settings), None, None
-        self._ensemble = ensemble_of(model)
+        self._root, self._ensemble = root, ensemble_of(model)
+        trials = dict.fromkeys(site.encoder for site in self._sites if site.encoder)
         self._passes.clear()
         with ExitStack() as stack:
             stack.callback(self._close)
@@ -116,6 +121,8 @@ class Engine:
                 wrapper = self._time_distributed if is_time_distributed(site.module) else wrapper
                 stack.enter_context(_eagerly(site.module, wrapper, site))
                 stack.enter_context(override_attribute(site.module, "_under_sbp", True))
+            for site in [*trials, *folded_encoders_of(root, self._settings, self._sites)]:
+                stack.enter_context(_eagerly(site.module, self._trial, site))
             for block in whole_blocks_of(root, self._sites):
                 stack.enter_context(_eagerly(block, self._whole_block, block))
             for name, module in root.named_modules():
@@ -127,10 +134,22 @@ class Engine:
     def _close(self) -> None:
         if self._passes:
             self._passes[0].draw.close()
+            if self._passes[0].draw.is_barely_read():
+                self._warn_once(
+                    "The loss reads so few frames or tokens that SBP may keep none of them, and the step then teaches "
+                    "the lower part nothing. Give sampler='uniform_where_read'."
+                )
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, stacklevel=1)
 
     def _begin(self, clip: tuple[int, ...] | None) -> ForwardPass:
         self._close()
-        self._passes.appendleft(ForwardPass(self._settings, self._sites, clip, self._ensemble))
+        findings, device = findings_on(self._root), next(self._root.parameters(), torch.empty(0)).device
+        draw = Draw(self._sampler, [site.ratio for site in self._sites], findings.is_due("gradients", device))
+        self._passes.appendleft(ForwardPass(self._settings, draw, clip, self._ensemble))
         return self._passes[0]
 
     def _model(self, forward: Forward, *args: Any, **kwargs: Any) -> Any:
@@ -153,6 +172,10 @@ class Engine:
                 f"SBP had nothing to apply to: {names} did not run, or ran only as a head, "
                 f"or added no branch to its input. {HOW_TO_NAME}"
             )
+        if names := ", ".join(map(repr, sorted(running.passed_over - running.calls.keys()))):
+            self._warn_once(f"SBP passed over {names}, in which it found no branch that is added to the input.")
+        if running.calls and running.is_temporal and not running.has_frames:
+            self._warn_once(f"SBP found only blocks with one token for each frame, which saves little. {HOW_TO_NAME}")
         return output
 
     def _decide(self, site: Site, x: Tensor, decide: Callable[[ForwardPass], Any]) -> Any:
@@ -180,6 +203,28 @@ class Engine:
             return forward(*args, **kwargs)
         return keep_frames(site.module, forward, args, kwargs, call)
 
+    def _trial(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        "A module that is a per-frame encoder if it is given frames, and treats each alone."
+        inputs = tensors_of((args, kwargs))
+        if not site.is_chosen and inputs and inputs[0].ndim and inputs[0].numel() and not in_backward():
+            with override_attribute(site, "is_chosen", True):  # so that the blocks in it stand aside
+                is_encoder = self._is_encoder(site, forward, (args, kwargs), inputs[0])
+            site.is_chosen = is_encoder
+        return self._encoder(site, forward, *args, **kwargs) if site.is_chosen else forward(*args, **kwargs)
+
+    def _is_encoder(self, site: Site, forward: Forward, given: Any, x: Tensor) -> bool:
+        if self._clock:
+            return not site.is_candidate
+        running = self._running or ForwardPass(self._settings, Draw(self._sampler, []), None, None)
+        layout = running.trial_layout(site, x)
+        if layout is None or (layout.axis == x.ndim - 2 and any(map(has_attention, site.module.modules()))):
+            return False
+        # The tokens of an image, or of a whole video, have the shape of one time step's.
+        is_step = layout.step is not None and x.ndim == 3 and self._settings.n_frames is None
+        if is_step and (len(running.clip or ()) == 4 or any(isinstance(m, nn.Conv3d) for m in self._root.modules())):
+            return False
+        return treats_frames_alone(site.module, forward, given, layout)
+
     def _time_distributed(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         module: Any = site.module
         x = _first_tensor(site, args, kwargs)
@@ -206,13 +251,15 @@ class Engine:
 
     def _block(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         x = _first_tensor(site, args, kwargs)
-        call = None if x.is_nested else self._decide(site, x, lambda run: run.token_call(site, x))
+        is_ordinary = x.is_nested or (site.encoder and site.encoder.is_chosen)
+        call = None if is_ordinary else self._decide(site, x, lambda run: run.token_call(site, x))
         if call is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         call.observe("features", x)
         output = (run := BlockRun(site.module, call))(forward, *args, **kwargs)
         if self._running and not run.has_applied and any(each.requires_grad for each in tensors_of(output)):
             self._running.calls.pop(site.name, None)
+            self._running.passed_over.add(site.name)
         return output
 
     def _whole_block(self, block: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:

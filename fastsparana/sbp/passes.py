@@ -24,7 +24,7 @@ from fastsparana.sbp.frames.checks import findings_on
 from fastsparana.sbp.frames.encoders import FrameCall, call_behind, share_rescaling
 from fastsparana.sbp.frames.layouts import FrameLayout, checked_against_input, infer_layout
 from fastsparana.sbp.graphs import graph_nodes
-from fastsparana.sbp.samplers import Draw, Sampler, generator_fingerprint
+from fastsparana.sbp.samplers import Draw, generator_fingerprint
 from fastsparana.sbp.sites import Settings, Site, is_spatial
 
 # %% ../../nbs/api/sbp/passes.ipynb #204d8f6e
@@ -46,20 +46,22 @@ class ForwardPass:
     "The decisions of one forward pass."
 
     def __init__(
-        self, settings: Settings, sites: Sequence[Site], clip: tuple[int, ...] | None, ensemble: StackedMembers | None
+        self, settings: Settings, draw: Draw, clip: tuple[int, ...] | None, ensemble: StackedMembers | None
     ) -> None:
-        self.settings, self.clip = settings, clip
+        self.settings, self.draw, self.clip = settings, draw, clip
         self.first_input: Any = None  # the model's, for as long as it runs
         self.scope: Callable[[], Any] = nullcontext
         if ensemble is not None:
             self.scope = partial(override_attribute, ensemble, "running_member", ensemble.running_member)
-        self.draw = Draw(Sampler(settings.sampler), [site.ratio for site in sites])
         self.visits: list[_Visit] = []
         self.calls: dict[str, FrameCall | TokenCall] = {}
         self.token_calls: dict[Any, TokenCall] = {}
         self.largest_block = 0  # the size of the largest input of a block under SBP
         self.counts: Counter[str] = Counter()
         self.loops: dict[str, int] = {}  # the clip length of each module that the model calls once for each step
+        self.folded_frames = 0  # how many frames a found encoder was given as one batch
+        self.passed_over: set[str] = set()  # blocks that ran and added no branch
+        self.is_temporal = True  # whether all blocks so far had about one token for each frame of a video
         self.history_lost = False  # an encoder has returned features that carry no graph
 
     @property
@@ -78,6 +80,16 @@ class ForwardPass:
             return False
         is_learned = any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in upstream)
         return is_spatial(site.module) or not (is_learned or self.history_lost)
+
+    def trial_layout(self, site: Site, x: Tensor) -> FrameLayout | None:
+        "Where `x` has frames, if `site` may be their encoder."
+        settings, clip = self.settings, self.clip or tuple(x.shape)
+        if site.is_candidate and not (len(clip) == 5 and x.ndim == 4 and not self.token_calls):
+            return None
+        layout = infer_layout(site.module, x, clip, 0, settings.time_dim, settings.n_frames)
+        if site.is_candidate:
+            return layout if layout.step is None and len(x) in (clip[0] * clip[1], clip[0] * clip[2]) else None
+        return layout
 
     def layout(self, site: Site, x: Tensor) -> FrameLayout:
         settings, clip = self.settings, self.clip or tuple(x.shape)
@@ -100,6 +112,7 @@ class ForwardPass:
         choice = self.draw.choice((layout.frames,), layout.clips)
         call = FrameCall(site.name, layout, choice, site.ratio, self.settings.rescale, self.scope)
         self.calls[site.name] = call
+        self.folded_frames = layout.length if site.is_candidate and site.is_trial else self.folded_frames
         return call
 
     def token_call(self, site: Site, x: Tensor) -> TokenCall | None:
@@ -111,8 +124,11 @@ class ForwardPass:
         axes = axes if time_dim is None else slice(time_dim, time_dim + 1)
         class_tokens = 0 if x.ndim > 3 else min(site.class_tokens, x.shape[axes.start])
         shape = x.shape[axes] if x.ndim > 3 else (x.shape[axes.start] - class_tokens,)
-        if (site.is_candidate and self.has_frames) or 0 in shape:
+        tokens, clip = x.numel() // x.shape[-1], self.clip or ()
+        is_head = self.has_frames and (not self.folded_frames or tokens <= 2 * self.folded_frames)
+        if (site.is_candidate and is_head) or 0 in shape:
             return None
+        self.is_temporal &= site.is_candidate and len(clip) == 5 and tokens <= clip[0] * (max(clip[1:3]) + 1)
         stride, self.largest_block = math.prod(x.shape[axes.stop :]), max(self.largest_block, x.numel())
         key = shape, stride, class_tokens, site.ratio, site.cell
         if key not in self.token_calls:

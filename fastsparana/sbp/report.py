@@ -32,7 +32,7 @@ from fastsparana.sbp.blocks.finding import blocks_of
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.plots import draw_kept_by_ratio
-from fastsparana.sbp.sites import Settings, Site, find_sites
+from fastsparana.sbp.sites import Settings, Site, find_sites, folded_encoders_of
 
 # %% ../../nbs/api/sbp/report.ipynb #c7250016
 def _is_stack(module: nn.Module) -> bool:
@@ -69,9 +69,9 @@ def _checkpoint_parts(module: nn.Module, stack: ExitStack) -> None:
 
 @contextmanager
 def checkpointed(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
-    "Checkpoint the encoders among `sites` or, if they are blocks, all the blocks of `model`."
+    "Checkpoint the encoders among `sites` and, if they begin with a block, all the blocks of `model`."
     with ExitStack() as stack:
-        for module in [model] if sites[0].is_block else [site.module for site in sites]:
+        for module in [model] * sites[0].is_block + [site.module for site in sites if not site.is_block]:
             _checkpoint_parts(module, stack)
         yield
 
@@ -150,7 +150,8 @@ def measure_sbp(
     options = {"modules": given.named()} | options
     engines = {ratio: Engine(replace(given, keep_ratio=ratio, **options)) for ratio in ratios}
     model, tree, device = unwrapped(learn.model), module_tree(learn.model), to_data_device(learn)
-    sites = find_sites(tree, replace(given, keep_ratio=1, **options))
+    sites = find_sites(tree, settings := replace(given, keep_ratio=1, **options))
+    sites += folded_encoders_of(tree, settings, sites)
     if batch is None:
         with side_pass(learn, training=True):
             batch = next(iter(learn.dl))

@@ -42,6 +42,13 @@ def diverse_gradient(n: int, k: int, gradients: Tensor) -> tuple[Tensor, Tensor]
     return _uniform_by_rank(gradients, k)
 
 
+def uniform_where_read(n: int, k: int, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    "`uniform` over the indices that have a gradient, or all of them and some others if they are fewer than `k`."
+    is_read = gradients != 0
+    ranks, probability = zip(*(uniform(max(count, k), k) for count in is_read.sum(1).tolist()), strict=True)
+    return is_read.byte().argsort(descending=True, stable=True).gather(1, torch.stack(ranks)), torch.stack(probability)
+
+
 def checkerboard(n: int, k: int, grid: tuple[int, ...]) -> Tensor:
     "One colour of a board with `n / k` colours, where neighbours in space and time differ."
     if len(grid) == 1:
@@ -53,7 +60,7 @@ def checkerboard(n: int, k: int, grid: tuple[int, ...]) -> Tensor:
 
 
 _SAMPLERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (uniform, diverse_feature, diverse_gradient, checkerboard)
+    each.__name__: each for each in (uniform, diverse_feature, diverse_gradient, checkerboard, uniform_where_read)
 }
 
 # %% ../../nbs/api/sbp/samplers.ipynb #d337db44
@@ -103,15 +110,24 @@ class Choice:
 
     def __init__(self, sampler: Sampler, ratios: Iterable[float], seed: int, grid: tuple[int, ...], clips: int) -> None:
         self.sampler, self.ratios, self.seed, self.grid, self.clips = sampler, ratios, seed, grid, clips
+        self.is_watched = False  # whether it is told the gradients although its sampler does not read them
         self._norms: dict[str, Tensor] = {}
         self._weights: dict[float, Tensor] = {}
 
     def wants(self, name: str) -> bool:
         "Whether the sampler still waits for its `features` or `gradients`."
-        return name in self.sampler.needs and name not in self._norms
+        return (name in self.sampler.needs or (self.is_watched and name == "gradients")) and name not in self._norms
 
     def is_ready(self) -> bool:
-        return not (self.wants("features") or self.wants("gradients"))
+        return self.sampler.needs - {"grid"} <= self._norms.keys()
+
+    def is_barely_read(self) -> bool:
+        "Whether the gradient of some clip has reached so few indices that a draw can well miss them all."
+        if not self.is_watched or "gradients" not in self._norms:
+            return False
+        n, read = math.prod(self.grid), self._norms["gradients"].count_nonzero(1)
+        k = kept_count(n, min(self.ratios))
+        return bool(((read > 0) & (read <= min(n / 2, 2 * n / k, n - k))).any())
 
     def tell(self, name: str, norms: Tensor) -> None:
         "Add the norms of one more tensor to the `features` or `gradients`."
@@ -140,12 +156,18 @@ class Choice:
 class Draw:
     "The choices of one forward pass."
 
-    def __init__(self, sampler: Sampler, ratios: Iterable[float]) -> None:
+    def __init__(self, sampler: Sampler, ratios: Iterable[float], is_watched: bool = False) -> None:
         self.sampler, self.ratios, self.seed = sampler, list(ratios), generator_fingerprint()
+        self._is_watched = is_watched and "gradients" not in sampler.needs
         self._choices: dict[tuple[tuple[int, ...], int], Choice] = {}
 
     def choice(self, grid: tuple[int, ...], clips: int = 1) -> Choice:
-        return self._choices.setdefault((grid, clips), Choice(self.sampler, self.ratios, self.seed, grid, clips))
+        choice = self._choices.setdefault((grid, clips), Choice(self.sampler, self.ratios, self.seed, grid, clips))
+        choice.is_watched = self._is_watched
+        return choice
+
+    def is_barely_read(self) -> bool:
+        return any(each.is_barely_read() for each in self._choices.values())
 
     def close(self) -> None:
         "Make sure that the next pass gets another seed, even if the model draws no random number."

@@ -21,6 +21,7 @@ from fastsparana.sbp.blocks.finding import (
     has_attention,
     is_convolution,
     is_inside,
+    is_stock_block,
     outermost,
 )
 from fastsparana.sbp.graphs import is_instance
@@ -90,6 +91,9 @@ class Site:
     ratio: float = 1.0
     is_block: bool = False  # or else a per-frame encoder
     is_candidate: bool = False  # found and not named, so the forward pass may still show it to be a head
+    is_trial: bool = False  # an encoder only if its input shows that it is one
+    encoder: "Site | None" = None  # what takes this block's place if that is given frames and treats each alone
+    is_chosen: bool = False  # how the trial ended
     class_tokens: int = 0
     cell: int = 1  # the side of the square of its tokens that the top block under SBP sees as one
 
@@ -161,12 +165,13 @@ def _width(block: nn.Module) -> int:
 def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) -> list[Site]:
     "The modules of `model` that SBP applies to, each with its ratio."
     named, listed = settings.named(), settings.listed_ratios()
-    has_frames = named is not None and (settings.time_dim, settings.n_frames) != (None, None)
-    blocks = [name for name in blocks_of(model) if not has_frames or has_attention(model.get_submodule(name))]
+    blocks, units = blocks_of(model), []
     if named is None:
         groups = [[name] for name in _found(model, blocks, settings.whole_blocks, skips_frozen and not listed)]
     else:
-        groups = [[part for name in _names_of(model, m) for part in _expanded(model, name, blocks)] for m in named]
+        stock = [name for name, each in model.named_modules() if is_stock_block(each)]
+        units = [[part for name in _names_of(model, m) for part in _expanded(model, name, stock)] for m in named]
+        groups = [[part for name in unit for part in _expanded(model, name, blocks)] for unit in units]
     names = [name for group in groups for name in group]
     if not names:
         raise ValueError(
@@ -175,7 +180,8 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
     for i, name in enumerate(names):
         if name in names[:i] or any(is_inside(name, other) for other in names):
             raise ValueError(f"{name!r} is named twice, or lies inside another module that is named.")
-    listed = listed or [settings.keep_ratio] * len(groups)
+    listed, encoders = listed or [settings.keep_ratio] * len(groups), [name for unit in units for name in unit]
+    groups = [_expanded(model, name, blocks) for name in encoders] if len(listed) == len(encoders) else groups
     if len(listed) == len(groups):
         listed = [ratio for ratio, group in zip(listed, groups, strict=True) for _ in group]
     if len(listed) != len(names):
@@ -187,12 +193,38 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
         if any(isinstance(each, ScriptModule) for each in site.module.modules()):
             raise TypeError(f"{site.name!r} holds a TorchScript module, inside which SBP cannot see. Use the original.")
         site.is_block, site.is_candidate = site.name in blocks, named is None
+    if (settings.class_tokens, settings.token_grid) == (None, None):
+        for name in encoders:
+            own = [site for site in sites if site.is_block and (site.name == name or is_inside(site.name, name))]
+            if len({site.ratio for site in own}) == 1 and not is_stock_block(own[0].module):
+                encoder = Site(name, model.get_submodule(name), own[0].ratio, is_trial=True)
+                for site in own:
+                    site.encoder = encoder
     widths = {site: _width(site.module) for site in sites if site.is_block}
-    for site, own in widths.items():
+    for site, own_width in widths.items():
         given = settings.class_tokens
         site.class_tokens = class_tokens_of(model, site.name) if given is None else given
-        site.cell = 2 ** sum(width > own for width in set(widths.values()))
+        site.cell = 2 ** sum(width > own_width for width in set(widths.values()))
     return sites
+
+
+def folded_encoders_of(model: nn.Module, settings: Settings, sites: Sequence[Site]) -> list[Site]:
+    "The image networks beside the blocks that SBP found, to which the model may give its frames as one batch."
+    if not all(site.is_block and site.is_candidate for site in sites) or not isinstance(settings.keep_ratio, Real):
+        return []
+    layers = [name for name, each in model.named_modules() if isinstance(each, nn.Conv2d)]
+    if len(layers) < 2 or settings.whole_blocks is not None:
+        return []
+    blocks = blocks_of(model)
+    names = outermost(
+        name
+        for name, each in model.named_modules()
+        if not isinstance(each, nn.ModuleList | nn.ModuleDict | ScriptModule)
+        and sum(is_inside(layer, name) for layer in layers) > 1
+        and not any(name == block or is_inside(block, name) or is_inside(name, block) for block in blocks)
+        and any(parameter.requires_grad for parameter in each.parameters())
+    )
+    return [Site(name, model.get_submodule(name), sites[0].ratio, is_candidate=True, is_trial=True) for name in names]
 
 
 def whole_blocks_of(model: nn.Module, sites: Sequence[Site]) -> list[nn.Module]:

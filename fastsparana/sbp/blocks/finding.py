@@ -58,6 +58,20 @@ def has_attention(module: nn.Module) -> bool:
     return all(any(_is_a(word, each) for each in module.children()) for word in ("Attention", "Norm"))
 
 
+_STOCK_BLOCKS = {
+    "torch.nn.modules.transformer.TransformerEncoderLayer",
+    "torchvision.models.vision_transformer.EncoderBlock",
+    "torchvision.models.swin_transformer.SwinTransformerBlock",
+    "timm.models.vision_transformer.Block",
+}
+
+
+def is_stock_block(module: nn.Module) -> bool:
+    "Whether `module` has the forward pass of a block that is sampled by its tokens wherever it stands."
+    kind = next(each for each in type(module).__mro__ if "forward" in vars(each))
+    return f"{kind.__module__}.{kind.__qualname__}" in _STOCK_BLOCKS
+
+
 _FOUND: WeakKeyDictionary[nn.Module, tuple[Any, list[str]]] = WeakKeyDictionary()  # as every batch asks
 
 

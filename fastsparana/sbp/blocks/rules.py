@@ -68,6 +68,7 @@ class Value:
     version: int
     requires_grad: bool
     on_stream: bool = False  # whether it comes from the block's input through no product
+    is_gated: bool = False  # whether it is on the stream, and was multiplied by a branch on the way
     is_given: bool = False  # whether it comes from the block's other arguments alone
     step: "Operation | None" = None  # None where it cannot be computed again, and so must be stored
     position: int = 0  # among the results of its step

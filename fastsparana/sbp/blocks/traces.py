@@ -117,6 +117,8 @@ class Trace(TorchFunctionMode):
         if rule is rules.RESHAPE or rule is rules.CAST:  # a second tensor gives only a shape or a type
             tensors, inputs = tensors[:1], inputs[:1]
         on_stream = rule.keeps_stream and any(each.on_stream for each in inputs)
+        is_gate = rule is not rules.ADD and any(each.step and not each.on_stream for each in inputs)
+        known = {"on_stream": on_stream, "is_gated": on_stream and (is_gate or any(each.is_gated for each in inputs))}
         first, is_given, step = args[0] if args else None, all(each.is_given for each in inputs), None
         is_in_place = len(changed) == 1 and changed[0] is result is first and inputs[0].step is not None
         is_repeatable = (is_in_place or not changed) and rule is not rules.STATEFUL and rule is not rules.STATEFUL_NORM
@@ -133,7 +135,7 @@ class Trace(TorchFunctionMode):
             self.steps.append(step)
             self.stored |= {value: x for value, x in zip(inputs, tensors, strict=True) if value.step is None}
         for i, y in outputs.items():
-            self._note(y, on_stream=on_stream, is_given=is_given, step=step if y.requires_grad else None, position=i)
+            self._note(y, **known, is_given=is_given, step=step if y.requires_grad else None, position=i)
         return result
 
     def _branch_among(self, terms: Sequence[Any]) -> int | None:
@@ -141,9 +143,9 @@ class Trace(TorchFunctionMode):
         if len(terms) != 2 or not all(can_follow(x) and x.shape == self._shape for x in terms):
             return None
         values = list(map(self.value_of, terms))
-        branch = 1 if values[0].on_stream else 0
-        is_branch = terms[branch].grad_fn and not (values[branch].on_stream or values[branch].is_given)
-        return branch if is_branch and values[1 - branch].on_stream else None
+        nearness = [each.on_stream * (1 if each.is_gated else 2) for each in values]  # to the stream
+        branch = nearness.index(min(nearness))
+        return branch if nearness[0] != nearness[1] and terms[branch].grad_fn and not values[branch].is_given else None
 
     def _add_branch(self, function: Any, terms: Any, kwargs: dict[str, Any], branch: int) -> Tensor:
         assert self._end_branch is not None

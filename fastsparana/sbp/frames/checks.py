@@ -26,6 +26,7 @@ class Findings:
 
     calls: Counter[Hashable] = field(default_factory=Counter)
     layouts: dict[Any, Any] = field(default_factory=dict)  # each as it proved to be
+    is_per_frame: dict[Any, bool] = field(default_factory=dict)  # by the axis of the frames, and the number of axes
     has_side_outputs: bool = False
     changes: int = 0  # how many passes in chunks were given up because they changed the module
 

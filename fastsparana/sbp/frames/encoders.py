@@ -15,14 +15,15 @@ from itertools import chain
 from typing import Any
 
 import torch
-from fastsparana.sbp.frames.side_outputs import HollowGraph, hook_tables
-from fastsparana.sbp.frames.state import ModuleState
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
+from fastsparana.core.devices import RandomState
 from fastsparana.sbp.frames.checks import check_repeated, explained, findings_on, precision_of
 from fastsparana.sbp.frames.layouts import FrameLayout
 from fastsparana.sbp.frames.replay import Recording
+from fastsparana.sbp.frames.side_outputs import HollowGraph, hook_tables
+from fastsparana.sbp.frames.state import ModuleState
 from fastsparana.sbp.frames.tape import Tape, TapeNeededError
 from fastsparana.sbp.graphs import (
     deferred,
@@ -78,6 +79,8 @@ class _Graft(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if ctx.call.layout.step is None and ctx.call.choice.wants("gradients"):
+            ctx.call.choice.tell("gradients", ctx.call.layout.norms(grads))
         pairs = zip(grads, ctx.shapes, strict=True)
         return None, None, *(None if g is None or 0 in to else ctx.call.kept_gradient(g, to) for g, to in pairs)
 
@@ -299,6 +302,33 @@ def keep_frames(module: nn.Module, forward: Callable[..., Any], args: Any, kwarg
         node.metadata["sbp"] = call
     encoder.inputs, encoder.given = [], ((), {})  # the backward pass may hold the encoder
     return encoder.result(outputs)
+
+
+def treats_frames_alone(module: nn.Module, forward: Callable[..., Any], given: Any, layout: FrameLayout) -> bool:
+    "Whether the result for one frame stays the same when the others change. It is tried once, on three frames at most."
+    (inputs, arguments), known = split_tensors(given), findings_on(module).is_per_frame
+    axis, n = layout.axis, min(layout.length, 3)
+
+    def middle(scale: int) -> list[Tensor]:
+        parts = [x.narrow(axis, 0, n).clone() if layout.holds_frames(x) else x.clone() for x in inputs]
+        if scale != 1:
+            parts[0].narrow(axis, 0, n // 2).mul_(scale)
+            parts[0].narrow(axis, n // 2 + 1, n - n // 2 - 1).mul_(scale)
+        args, kwargs = arguments(parts)
+        with RandomState(inputs[0]).replayed():
+            return [y.select(axis, n // 2) for y in tensors_of(forward(*args, **kwargs))[:1]]
+
+    if (key := (axis, inputs[0].ndim)) not in known:
+        with without_graph(), ModuleState(module).restored():
+            for each in module.modules():
+                each.training = False
+            for table in hook_tables(module):
+                table.clear()
+            try:
+                known[key] = all(map(torch.equal, middle(1), middle(-2)))
+            except (RuntimeError, ValueError, IndexError, AssertionError):  # it takes only so many frames
+                known[key] = False
+    return known[key]
 
 
 def call_behind(node: Any) -> FrameCall | None:

@@ -15,13 +15,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from fastsparana.sbp.frames.side_outputs import HollowGraph, HookWatch, hook_tables
-from fastsparana.sbp.frames.state import ModuleState
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState, undisturbed_randomness
 from fastsparana.core.torch_internals import BUFFERS, FORWARD_HOOKS, FORWARD_PRE_HOOKS, PARAMETERS
+from fastsparana.sbp.frames.side_outputs import HollowGraph, HookWatch, hook_tables
+from fastsparana.sbp.frames.state import ModuleState
 from fastsparana.sbp.frames.tape import Playback, Tape
 from fastsparana.sbp.graphs import autocast_now, autocast_to, saving_hook
 from fastsparana.sbp.picks import Pick
