@@ -33,6 +33,7 @@ from fastsparana.ensemble.callback import (
 from fastsparana.ensemble.data import DPEMDataset
 from fastsparana.ensemble.engine.means import MemberMean
 from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleModule
+from fastsparana.ensemble.plain import check_soup, uniform_soup
 from fastsparana.ensemble.ranks import from_every_rank
 from fastsparana.ensemble.training.scaling import scales_loss
 
@@ -63,6 +64,9 @@ class MemberAveraging(ScopedCallback):
     def _prepare(self, model: DataParallelEnsembleModule) -> None:
         "Check the settings against `model`, before a fit changes anything."
 
+    def _without_common_start(self) -> None:
+        warnings.warn(NO_COMMON_START, stacklevel=1)
+
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         model = ensemble_in(self.learn, type(self).__name__)
@@ -78,7 +82,7 @@ class MemberAveraging(ScopedCallback):
                 self._before_sync = [(t, t.detach().clone()) for t in (*model.parameters(), *model.buffers())]
                 model.sync_members()
             elif not model.started_alike():
-                warnings.warn(NO_COMMON_START, stacklevel=1)
+                self._without_common_start()
             with self._ranks_in_step() if model.across_ranks else nullcontext():
                 yield
         finally:
@@ -181,6 +185,11 @@ class AvgWeightsCallback(MemberAveraging):
         if callable(self.rule) and not model.across_ranks:
             with torch.no_grad():  # A rule that returns the wrong shape fails now, before any step.
                 MemberMean(model, across_ranks=False).through(self.rule, next(model.parameters()))
+
+    def _without_common_start(self) -> None:
+        if self.sync_start and not self.learn.model.across_ranks and not isinstance(self.rule, PAPA):
+            check_soup(self.learn, uniform_soup(self.learn, None, self.bn_batches))  # before it overwrites the members
+        super()._without_common_start()
 
     def _data_sizes(self, n: int) -> list[int]:
         callback, dataset = self._ensemble, self.learn.dls.train.dataset

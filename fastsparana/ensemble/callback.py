@@ -8,22 +8,25 @@ __all__ = ['EnsembleCallback']
 # %% ../../nbs/api/ensemble/callback.ipynb #ada2f6b3
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
-from functools import partial
-from itertools import compress
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.callback.mixup import MixHandler
+from fastai.callback.core import CancelBatchException
+from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.mixup import CutMix, MixHandler
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.tracker import TrackerCallback
+from fastai.callback.training import GradientClip
 from fastai.losses import BaseLoss
 from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
-from fastcore.basics import PrettyString, fastuple, noop
-from torch import Tensor, nn
+from fastcore.basics import PrettyString, noop
+from torch import nn
 
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
@@ -32,18 +35,26 @@ from fastsparana.core.members import finite_members, module_tree
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import (
     MemberBatch,
+    as_member_batch,
     check_count,
-    differs_by_member,
-    leaves,
-    map_tensors,
+    plain,
     stacked_if_tuple,
 )
-from fastsparana.ensemble.module import DDP_REFUSAL, DataParallelEnsembleModule
-from fastsparana.ensemble.training.adapters import adapted_callbacks
-from fastsparana.ensemble.training.loaders import MODES, MemberLoader, Share, fingerprint, make_shares
-from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model, member_arguments
-from fastsparana.ensemble.training.optimizer import Sweep, stepping_members, zero_gradients
-from fastsparana.ensemble.training.records import MemberScores, RunningMean, mean_prediction
+from fastsparana.ensemble.module import DDP_REFUSAL, SAME_ON_ALL_RANKS, DataParallelEnsembleModule
+from fastsparana.ensemble.training.copies import CallbackCopies, release_events
+from fastsparana.ensemble.training.current import CurrentBatch
+from fastsparana.ensemble.training.loaders import (
+    MODES,
+    MemberLoader,
+    Share,
+    as_fastai_loader,
+    fingerprint,
+    make_shares,
+    own_validation,
+)
+from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
+from fastsparana.ensemble.training.optimizer import Sweep, clip_each_member, stepping_members, zero_gradients
+from fastsparana.ensemble.training.records import MemberScores, RunningMean
 from fastsparana.ensemble.training.scaling import MemberScales
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3ec57112
@@ -93,19 +104,35 @@ def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> A
     return splitter(module_tree(model))
 
 
-def _marker_of(value: Any) -> Callable[[Any], Any]:
-    "What gives `value` back the class that says whether it is shared, once fastai's `CastToTensor` has stripped it."
-    if isinstance(next(leaves(value), None), MemberBatch):
-        return partial(map_tensors, lambda tensor: tensor.as_subclass(MemberBatch))
-    return type(value) if isinstance(value, fastuple) else noop
+def _clip(callback: Any) -> None:
+    clip_each_member(callback.learn.model.parameters(), callback.max_norm, callback.norm_type)
 
 
-def _marked_again(values: Sequence[Any], markers: list[Any]) -> Sequence[Any]:
-    if all(mark is noop for mark in markers):
-        return values
-    if len(values) != len(markers):
-        raise ValueError("A callback changed the number of inputs or targets in a batch that differs for each member.")
-    return tuple(mark(value) for value, mark in zip(values, markers, strict=True))
+def _cut_mix(callback: Any) -> None:
+    learn, x = callback.learn, callback.learn.xb[0]
+    if isinstance(x, MemberBatch):
+        learn.xb = (plain(x).flatten(1, 2), *learn.xb[1:])
+    type(callback).before_batch(callback)
+    if isinstance(x, MemberBatch):
+        learn.xb = (as_member_batch(learn.xb[0].unflatten(1, x.shape[1:3])), *learn.xb[1:])
+
+
+@contextmanager
+def _batched_events(learn: Any, scales: MemberScales) -> Iterator[None]:
+    "These events of fastai's treat each member as if alone in one pass, which is faster than a copy for each."
+    batched: dict[Any, Any] = {
+        GradientClip.before_step: _clip,
+        MixedPrecision.before_step: scales.before_step,
+        MixedPrecision.after_step: scales.after_step,
+        CutMix.before_batch: _cut_mix,
+    }
+    with ExitStack() as stack:
+        for callback in learn.cbs:
+            for method, replacement in batched.items():
+                event = method.__name__
+                if getattr(type(callback), event, None) is method and event not in vars(callback):
+                    stack.enter_context(override_attribute(callback, event, partial(replacement, callback)))
+        yield
 
 # %% ../../nbs/api/ensemble/callback.ipynb #265de0a4
 class EnsembleCallback(ScopedCallback):
@@ -115,7 +142,6 @@ class EnsembleCallback(ScopedCallback):
     is_implied = False  # whether an averaging callback added it
     min_length = 0  # of an epoch, in items: the largest share on any rank
     scores: MemberScores | None = None  # of the last validation
-    members_output: Any = None  # in a side pass, the batch's predictions before their mean is taken
 
     def __init__(
         self,
@@ -135,15 +161,22 @@ class EnsembleCallback(ScopedCallback):
         self._reported: set[int] = set()
         self._train_loss = RunningMean()
         self._sweep, self._scales = Sweep(), MemberScales(0)
-        self._markers: list[list[Any]] = [[], []]  # of the batch's inputs and targets
+        self.batch, self.copies, self._is_fitting = CurrentBatch(), CallbackCopies(self), False
         self._prediction: Any = None
         self._folds: int | None = None
+        self.own_valid: list[Any] | None = None  # each member's validation loader, where the sources are folds
 
     def __getstate__(self) -> dict[str, Any]:
         # An export holds no data, and nothing that belongs to one fit.
-        of_a_fit = {"scores", "_sweep", "_scales", "_markers", "_prediction"}
+        of_a_fit = {"scores", "_sweep", "_scales", "_prediction"}
         state = {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
-        return state | {"_data": self.mode, "_prediction": None}
+        return state | {
+            "_data": self.mode,
+            "_prediction": None,
+            "own_valid": None,
+            "batch": CurrentBatch(),
+            "_is_fitting": False,
+        }
 
     def on_join(self) -> None:
         learn, self._displaced = self.learn, ensemble_callback_of(self.learn)
@@ -156,10 +189,15 @@ class EnsembleCallback(ScopedCallback):
                 self.replace_on_learner("lr", self._lrs.max().item())
 
     def on_leave(self) -> None:
+        self._release()
         if self._displaced is not None:
             self.learn.cbs.remove(self)  # or the returning callback would displace it in turn
             self.learn.add_cb(self._displaced)
         self._displaced = None
+
+    def _release(self) -> None:
+        for callback in self.learn.cbs:
+            release_events(callback)
 
     def _adapt(self) -> None:
         learn = self.learn
@@ -171,10 +209,16 @@ class EnsembleCallback(ScopedCallback):
             self.replace_on_learner("splitter", partial(split_one_model, learn.splitter))
         if not self.is_replacing("summary"):
             self.replace_on_learner("summary", partial(_summary, learn))
-        self._loss.of_mean = True
+        if not self.is_replacing("loss_not_reduced"):
+            self.replace_on_learner("loss_not_reduced", self._loss_not_reduced)
+        self.member_loss.of_mean = True
+
+    def _loss_not_reduced(self) -> Any:
+        self._adapt()  # `get_preds` asks before any event has shown that the loss was replaced.
+        return type(self.learn).loss_not_reduced(self.learn)
 
     @property
-    def _loss(self) -> DPEMLoss:
+    def member_loss(self) -> DPEMLoss:
         return self.replacement("loss_func")
 
     @property
@@ -218,6 +262,24 @@ class EnsembleCallback(ScopedCallback):
         check_length(self._data if self.has_sources else None, "data", n)
         check_length(self._lrs, "lrs", n)
         check_length(self._wds, "wds", n)
+        if self.has_sources and len(self.learn.dls.loaders) > 1:
+            self.own_valid = own_validation(self._data, self.shares(), as_fastai_loader(self.learn.dls.valid))
+
+    def _check_trackers(self) -> None:
+        learn = self.learn
+        for tracker in (cb for cb in learn.cbs if isinstance(cb, TrackerCallback) and cb.monitor != "train_loss"):
+            is_watching = not getattr(tracker, "every_epoch", False) and not learn.recorder.train_metrics
+            if is_watching and isinstance(learn.dls.valid, Sized) and len(learn.dls.valid) == 0:
+                raise ValueError(f"{type(tracker).__name__} watches {tracker.monitor}, and dls.valid is empty.")
+
+    def _track_best_member(self, tracker: Any) -> None:
+        "In a sweep the mean says little, since one rate that is too high outweighs the rest."
+        recorder, values = self.learn.recorder, self._epochs[-1][1].get(tracker.monitor, ()) if self._epochs else ()
+        record = list(recorder.values[-1])
+        if finite := list(filter(math.isfinite, values)):
+            record[tracker.idx] = reduce(lambda best, each: each if tracker.comp(each, best) else best, finite)
+        with override_attribute(recorder, "values", [*recorder.values[:-1], record]):
+            type(tracker).after_epoch(tracker)
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
@@ -228,6 +290,7 @@ class EnsembleCallback(ScopedCallback):
         if in_lr_find(learn):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
+            self._check_trackers()
             self._epochs, self._reported = [], set()
             if self._lrs is not None:
                 scales = (self._lrs / self._lrs.max()).tolist()
@@ -238,23 +301,38 @@ class EnsembleCallback(ScopedCallback):
         self._scales = MemberScales(learn.model.world_size)
         learn.model.runner.forget_failures()
         try:
-            with adapted_callbacks(learn, self._scales):
+            self.copies.intercept(learn.cbs)
+            with (
+                _batched_events(learn, self._scales),
+                override_attribute(self, "_is_fitting", True),
+                ExitStack() as stack,
+            ):
+                for cb in learn.cbs if self._sweep and not learn.model.across_ranks else ():
+                    if isinstance(cb, TrackerCallback):
+                        stack.enter_context(override_attribute(cb, "after_epoch", partial(self._track_best_member, cb)))
                 yield
         finally:
-            learn.loss_func = self._loss  # An interrupted MixUp leaves its own.
-            self._prediction = None
+            self._release()
+            learn.loss_func = self.member_loss  # An interrupted MixUp leaves its own.
+            if isinstance(mixer := getattr(self.member_loss.lossfn, "__self__", None), MixHandler):
+                self.member_loss.set_functions([mixer.old_lf])
+            self.batch, self._prediction = CurrentBatch(), None
 
     def before_fit(self) -> None:
         ensemble_in(self.learn, "EnsembleCallback")
         loss_func = self.learn.loss_func
         if loss_func is not noop and not isinstance(getattr(loss_func, "__self__", None), MixHandler):
             self._adapt()
-        if self._loss is not None and isinstance(self._loss.lossfn, nn.Module | BaseLoss):
-            self._loss.lossfn.to(getattr(self.learn.dls, "device", default_device()))
+        if not self._is_fitting:
+            self.copies.intercept(self.learn.cbs)
+        if self.member_loss is not None and isinstance(self.member_loss.lossfn, nn.Module | BaseLoss):
+            self.member_loss.lossfn.to(getattr(self.learn.dls, "device", default_device()))
 
     def before_train(self) -> None:
         self._train_loss, self.scores = RunningMean(), None
         if not in_side_pass(self.learn):
+            if self.learn.model.copies_other_ranks and self.mode == "shared" and not self._sweep:
+                raise ValueError(SAME_ON_ALL_RANKS)
             self.learn.model.note_folds(self._folds)
         if self._data != "shared" and (self._data is not None or not in_side_pass(self.learn)):
             self.learn.dl = self.train_loader()
@@ -267,13 +345,17 @@ class EnsembleCallback(ScopedCallback):
                 for value in values:
                     check_count(value, learn.model.world_size, what)
             learn.xb, learn.yb = (tuple(map(stacked_if_tuple, values)) for values in (learn.xb, learn.yb))
-        self._markers = [[_marker_of(value) for value in values] for values in (learn.xb, learn.yb)]
+        self.batch.losses = {}
+        self.batch.note_markers(learn)
 
     @contextmanager
     def during_batch(self) -> Iterator[None]:
         learn, model, opt = self.learn, self.learn.model, self.learn.opt
-        learn.xb, learn.yb = map(_marked_again, (learn.xb, learn.yb), self._markers)
+        self.batch.mark_again(learn)
         with ExitStack() as stack:
+            stack.push(self._record)
+            if self.copies.are_needed:
+                stack.enter_context(override_attribute(self.member_loss, "with_graphs", []))
             if learn.training and not in_side_pass(learn):
                 stack.enter_context(override_attribute(model.runner, "accumulate", True))
                 stack.callback(vars(model).pop, "skipping", None)
@@ -282,20 +364,29 @@ class EnsembleCallback(ScopedCallback):
             yield
 
     def after_loss(self) -> None:
-        learn, is_aside = self.learn, in_side_pass(self.learn)
-        has_losses = len(learn.yb) and (not is_aside or learn.loss_func is self._loss)
-        if is_aside:
-            self.members_output = learn.pred
-        if learn.training:
-            self._prediction = learn.pred
-            if has_losses:
-                self._train_loss.add(self._batch_losses(), 1)
-            if learn.metrics and getattr(vars(learn).get("recorder"), "train_metrics", False):
-                self._show_one_model(None)
+        learn = self.learn
+        if len(learn.yb) and (
+            not in_side_pass(learn) or (learn.loss_func is self.member_loss and learn.loss is not None)
+        ):
+            self.batch.note_losses(learn, self.member_loss)
+        if not learn.training:
+            self.batch.show_one_model(learn, self.member_loss, self._alive)
             return
-        if has_losses and self.scores is not None and not self._gathering():
-            self.scores.add(learn, self._batch_losses())
-        self._show_one_model(self._alive)
+        self._prediction = learn.pred
+        if learn.metrics and getattr(vars(learn).get("recorder"), "train_metrics", False):
+            self.batch.show_one_model(learn, self.member_loss, None)
+
+    def _record(self, failure: type[BaseException] | None, *_: object) -> None:
+        "Score the members on the batch, as the other callbacks have left it."
+        learn, losses = self.learn, self.batch.losses.get("loss")
+        if losses is None or failure not in (None, CancelBatchException):
+            return
+        if learn.training:
+            self._train_loss.add(losses, 1)
+        elif self.scores is not None and not self._gathering():
+            pred, yb = self.batch.whole(learn, "pred"), self.batch.whole(learn, "yb")
+            with override_attribute(learn, "pred", pred), override_attribute(learn, "yb", yb):
+                self.scores.add(learn, losses)
 
     def during_backward(self) -> AbstractContextManager[None]:
         return self._scales.applied(self.learn, self._prediction) if self._scales.differ_from_scaler else nullcontext()
@@ -303,30 +394,17 @@ class EnsembleCallback(ScopedCallback):
     def _gathering(self) -> bool:
         return "gather_preds" in vars(self.learn)
 
-    def _batch_losses(self) -> Tensor:
-        losses, mixer = self._loss.latest[-1], getattr(self.learn.loss_func, "__self__", None)
-        if isinstance(mixer, MixHandler) and self.learn.training:
-            losses = torch.lerp(self._loss.latest[0], losses, mixer.lam)
-        return losses if losses.ndim == 1 else losses.flatten(1).mean(1)
-
-    @torch.no_grad()
-    def _show_one_model(self, alive: Tensor | None) -> None:
-        "Leave on the Learner what metrics and `get_preds` should see."
-        learn = self.learn
-        if not any(map(differs_by_member, learn.xb if self._gathering() else (*learn.xb, *learn.yb))):
-            learn.pred = mean_prediction(learn.pred, self._loss.lossfn, alive)
-        elif self._gathering():
-            self._loss.of_mean = False
-        elif learn.metrics:  # The members saw different items, so their results are pooled.
-            everyone = member_arguments(learn.pred, learn.yb)
-            live = everyone if alive is None else list(compress(everyone, alive.tolist())) or everyone
-            learn.pred, *targets = map_tensors(lambda *each: torch.cat(each), *live)
-            learn.yb = tuple(targets)
-
     def during_step(self) -> AbstractContextManager[None]:
         return stepping_members(self.learn.opt, self._sweep, self.learn.model.skipping)
 
     def before_validate(self) -> None:
+        if (
+            self.own_valid
+            and self.learn.dl is self.learn.dls.valid
+            and not (self._gathering() or in_side_pass(self.learn))
+        ):
+            shares = [Share(loader, torch.arange(loader.n), False) for loader in self.own_valid]
+            self.learn.dl = MemberLoader(shares, range(len(shares)), max(each.n for each in self.own_valid), 0, 0)
         self._alive = finite_members(list(self.learn.model.parameters()))
         if not self._gathering():
             self.scores = MemberScores(self.learn, self._alive.tolist())
@@ -344,8 +422,8 @@ class EnsembleCallback(ScopedCallback):
             self._epochs.append((self.learn.epoch, columns | (self.scores.columns() if self.scores else {})))
 
     def after_fit(self) -> None:
-        if self._loss is not None:
-            self._loss.of_mean = True
+        if self.member_loss is not None:
+            self.member_loss.of_mean = True
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3e32d79d
 def ensemble_callback_of(learn: Any) -> EnsembleCallback | None:

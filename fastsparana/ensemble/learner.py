@@ -10,8 +10,10 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from fastai.callback.rnn import RNNCallback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from torch import nn
 
@@ -29,7 +31,7 @@ def ensemble_learner(
     wds: Sequence[float] | None = None,  # A weight decay for each member
     backend: str = "auto",  # See `DataParallelEnsembleModule`
     cbs: Any = None,  # Further callbacks
-    learner_cls: type[Learner] | None = None,  # A subclass of `Learner` to build; found for tabular data
+    learner_cls: type[Learner] | None = None,  # A subclass of `Learner` to build; found for tables and texts
     **kwargs: Any,  # Passed to `Learner`, and all written for one model
 ) -> Learner:
     "A `Learner` for `n` models, each of which trains as it would alone."
@@ -41,12 +43,20 @@ def ensemble_learner(
     if n is None:
         n = next((len(each) for each in (data, lrs, wds) if each is not None and not isinstance(each, str)), 8)
     model = DataParallelEnsembleModule(n, modelfn, backend)
-    learn = (learner_cls or _learner_class(dls))(dls, model, cbs=[callback, *L(cbs)], **kwargs)
+    learner_cls = learner_cls or _learner_class(dls, model.stacked, kwargs.get("loss_func"), cbs)
+    learn = learner_cls(dls, model, cbs=[callback, *L(cbs)], **kwargs)
     callback.check_learner()
     return learn
 
 # %% ../../nbs/api/ensemble/learner.ipynb #57a1cc57
-def _learner_class(dls: DataLoaders) -> type[Learner]:
+def _learner_class(dls: DataLoaders, model: nn.Module, loss_func: Any, cbs: Any) -> type[Learner]:
+    text = sys.modules.get("fastai.text.models.core")
+    # A user's own loss or `RNNCallback` already deals with the three outputs of fastai's text models.
+    is_handled = not isinstance(loss_func, BaseLoss | None) or any(isinstance(cb, RNNCallback) for cb in L(cbs))
+    if text is not None and isinstance(model, text.SequentialRNN) and not is_handled:
+        from fastai.text.learner import LMLearner, TextLearner
+
+        return LMLearner if isinstance(model[1], text.LinearDecoder) else TextLearner
     tabular = sys.modules.get("fastai.tabular.core")
     if tabular is None or not isinstance(dls.train, tabular.TabDataLoader):
         return Learner

@@ -32,7 +32,7 @@ _FORMAT = 1
 _NO_FOLDS = -1
 _BACKENDS = ("auto", "batched", "loop")
 
-_SAME_ON_ALL_RANKS = "Every rank holds the same members. For different ones, seed each rank differently."
+SAME_ON_ALL_RANKS = "Every rank holds the same members. For different ones, seed each rank differently."
 NO_COMMON_START = (
     "Averaging members that did not start from the same weights: their hidden units do not line up, so the average "
     "may be far worse than any member. Start them alike, with sync_start=True or model.sync_members() before training."
@@ -52,7 +52,8 @@ class DataParallelEnsembleModule(StackedMembers):
     _data_seed: int  # with `_data_epochs`, it fixes the members' shards and shuffles
     _data_epochs: int
     _folds = 0  # the fingerprint of the items whose folds the members trained on: 0 before that, or `_NO_FOLDS`
-    _copies_other_ranks = False  # whether every rank holds these same members, of which a user is yet to be told
+    _lent: dict[tuple[Tensor, int], Tensor] | None = None  # the rows that `models` has handed out, while it is live
+    copies_other_ranks = False  # whether every rank holds these same members, of which a user is yet to be told
 
     def __init__(
         self,
@@ -95,9 +96,9 @@ class DataParallelEnsembleModule(StackedMembers):
         "Run the members. Each argument goes to all of them, unless it is a plain tuple with an entry for each."
         for value in (*args, *kwargs.values()):
             check_count(value, self.world_size, "input")
-        if self._copies_other_ranks and self.training:
-            self._copies_other_ranks = False
-            warnings.warn(_SAME_ON_ALL_RANKS, stacklevel=1)
+        if self.copies_other_ranks and self.training:
+            self.copies_other_ranks = False
+            warnings.warn(SAME_ON_ALL_RANKS, stacklevel=1)
         output = self._runner(self, args, kwargs)
         if not self._trained and torch.is_grad_enabled():
             for tensor in leaves(output):
@@ -123,8 +124,28 @@ class DataParallelEnsembleModule(StackedMembers):
             return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
 
     def models(self) -> list[nn.Module]:
-        "A copy of each member, as a plain module."
-        return [self.member_model(i) for i in range(self.world_size)]
+        "Each member as a plain module: a copy or, in an event of a callback, over the member's own weights and gradients."
+        if self._lent is None:
+            return [self.member_model(i) for i in range(self.world_size)]
+        lent = self._lent
+
+        def lend(stack: Tensor, member: int) -> Tensor:
+            if (stack, member) not in lent:
+                lent[stack, member] = self._runner.live.lend(stack, member)
+            return lent[stack, member]
+
+        return [unstack_module(self.stacked, i, own, lend) for i, own in enumerate(self._runner.attributes)]
+
+    @contextmanager
+    def with_live_members(self) -> Iterator[None]:
+        "In this block `models` gives live members."
+        lent: dict[tuple[Tensor, int], Tensor] = {}
+        try:
+            with override_attribute(self, "_lent", lent):
+                yield
+        finally:
+            for (stack, member), row in lent.items():
+                self._runner.live.take_back(stack, member, row)
 
     def members_to_average(self, members: Sequence[int] | None = None) -> list[int]:
         "Those of `members`, by default of all, that have not diverged."
@@ -157,7 +178,7 @@ class DataParallelEnsembleModule(StackedMembers):
                 if self.across_ranks:
                     dist.broadcast(first, src=0)
                 edit.write(stack, first)
-        self._common_start, self._copies_other_ranks = True, False
+        self._common_start, self.copies_other_ranks = True, False
         self._folds = self._folds and _NO_FOLDS
 
     def members_equal(self) -> bool:
@@ -183,14 +204,14 @@ class DataParallelEnsembleModule(StackedMembers):
             learn.add_cb(OwnFilesCallback())
         with (
             override_attribute(self, "_ranks", (dist.get_rank(), dist.get_world_size())),
-            override_attribute(self, "_copies_other_ranks", ranks_equal and not all_equal),
+            override_attribute(self, "copies_other_ranks", ranks_equal and not all_equal),
             as_a_single_process(),
         ):
             yield
 
     def gathered(self) -> "DataParallelEnsembleModule":
         "One ensemble with copies of the members of all ranks. Every rank must call this."
-        own = [{name: t.cpu() for name, t in each.state_dict().items()} for each in self.models()]
+        own = [{name: t.cpu() for name, t in self.member_model(i).state_dict().items()} for i in range(self.world_size)]
         states = [state for each in from_every_rank(own) for state in each]
         models = [self.member_model(i % self.world_size) for i in range(len(states))]
         for model, state in zip(models, states, strict=True):
@@ -276,7 +297,7 @@ class DataParallelEnsembleModule(StackedMembers):
         return f"n={self.world_size}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ranks": None, "_copies_other_ranks": False}
+        return super().__getstate__() | {"_ranks": None, "_lent": None, "copies_other_ranks": False}
 
     def __getattr__(self, name: str) -> Any:
         if name == "reset" and hasattr(self.stacked, "reset"):

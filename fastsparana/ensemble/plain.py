@@ -12,6 +12,7 @@ from io import IOBase
 from statistics import fmean
 from typing import Any
 
+import torch
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders, TfmdLists
@@ -21,9 +22,11 @@ from torch import nn
 
 from fastsparana.averaging.batchnorm import recompute_batchnorm
 from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.learner.passes import side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in, split_one_model
 from fastsparana.ensemble.data import DPEMDataset
 from fastsparana.ensemble.engine.stacking import detached_copy
+from fastsparana.ensemble.module import NO_COMMON_START
 from fastsparana.ensemble.training.loss import loss_of_one_model
 
 # %% ../../nbs/api/ensemble/plain.ipynb #d9f86823
@@ -61,7 +64,10 @@ def _own_dls(dls: DataLoaders, callback: EnsembleCallback | None, members: Seque
     if callback.mode == "kfold" and not getattr(dls.train, "n", None):  # An export holds no data.
         return dls
     own, share = copy(dls), callback.shares()[members[0]]
-    own.loaders = [share.loader if callback.has_sources else share.plain_loader(), *dls.loaders[1:]]
+    has_all = callback.has_sources and torch.equal(share.items, torch.arange(share.loader.n))
+    own.loaders = [share.loader if has_all else share.plain_loader(), *dls.loaders[1:]]
+    if callback.own_valid:
+        own.loaders[1] = callback.own_valid[members[0]]
     return own
 
 
@@ -74,7 +80,8 @@ def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> 
     callback = ensemble_callback_of(learn)
     for name, values in callback.hyperparameters().items() if callback else ():
         options[name] = fmean(values[i] for i in members)
-    kept = [cb for cb in learn.cbs if _is_for_one_model(cb)]
+    copies = callback.copies.of_callback if callback else {}
+    kept = [copies[cb][members[0]] if cb in copies else cb for cb in learn.cbs if _is_for_one_model(cb)]
     # Copies must not bring the ensemble's Learner, model, loss or log file along.
     files = [value for cb in kept for value in vars(cb).values() if isinstance(value, IOBase)]
     left_behind = {id(each): None for each in (learn, learn.model, learn.loss_func, *files)}
@@ -95,6 +102,28 @@ def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> 
         plain.freeze_to(learn.opt.frozen_idx)
     return plain
 
+
+def uniform_soup(learn: Learner, members: Sequence[int] | None, bn_batches: int | None) -> Learner:
+    ensemble = ensemble_in(learn, "averaged")
+    chosen = ensemble.members_to_average(members)
+    model = ensemble.averaged_model(chosen)
+    plain, callback = _plain_learner(learn, model, chosen), ensemble_callback_of(learn)
+    shares = callback.shares() if callback is not None and callback.has_sources else None
+    loaders = [plain.dls.train] if shares is None else [shares[i].loader for i in chosen]
+    recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)
+    return plain
+
+
+def check_soup(learn: Learner, soup: Learner) -> None:
+    "Raise if `soup` has a validation loss more than a tenth above that of the worst of its members."
+    if len(soup.members) < 2 or len(soup.dls.loaders) < 2 or (loss := side_scores(soup)["valid_loss"]) is None:
+        return
+    worst = max(side_scores(soup, model=learn.model.member_model(i))["valid_loss"] for i in soup.members)
+    if loss > worst + abs(worst) / 10:
+        raise ValueError(
+            f"{NO_COMMON_START} Here its validation loss is {loss:.3g}, and the worst member's {worst:.3g}."
+        )
+
 # %% ../../nbs/api/ensemble/plain.ipynb #c4d10758
 @patch
 def member(
@@ -112,11 +141,7 @@ def averaged(
     bn_batches: int | None = None,  # Batches on which to recompute BatchNorm statistics; by default an epoch
 ) -> Learner:
     "A plain `Learner` over the mean of the members' weights: the uniform soup."
-    ensemble = ensemble_in(self, "averaged")
-    chosen = ensemble.members_to_average(members)
-    model = ensemble.averaged_model(chosen)
-    plain, callback = _plain_learner(self, model, chosen), ensemble_callback_of(self)
-    shares = callback.shares() if callback is not None and callback.has_sources else None
-    loaders = [plain.dls.train] if shares is None else [shares[i].loader for i in chosen]
-    recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)
-    return plain
+    soup = uniform_soup(self, members, bn_batches)
+    if not self.model.started_alike():
+        check_soup(self, soup)
+    return soup

@@ -21,6 +21,7 @@ from torch import Tensor
 import fastsparana.ensemble.results  # noqa: F401  (adds Learner.member_history)
 from fastsparana.ensemble.callback import ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import unstack_members
+from fastsparana.ensemble.plain import uniform_soup
 
 _MOST_IN_LEGEND = 12
 
@@ -77,7 +78,13 @@ def plot_member_fits(
         ax.scatter(x.flatten(), y.flatten(), s=8, alpha=0.35, color=f"C{i}", linewidths=0)
         label = f"member {i}" if ensemble.world_size <= _MOST_IN_LEGEND else None
         draw(ensemble.member_model(i), x, color=f"C{i}", label=label)
-    draw(self.averaged().model, torch.cat([x for x, _ in points]), color="black", linestyle="--", label="averaged")
+    draw(
+        uniform_soup(self, None, None).model,
+        torch.cat([x for x, _ in points]),
+        color="black",
+        linestyle="--",
+        label="averaged",
+    )
     ax.set(xlabel="x", ylabel="y")
     ax.legend()
     return ax

@@ -19,11 +19,11 @@ from fastai.torch_core import nested_reorder
 from fastcore.basics import patch
 from torch import Tensor
 
-import fastsparana.ensemble.plain  # noqa: F401  (adds Learner.member and Learner.averaged)
 from fastsparana.averaging.soups import greedy_choice
 from fastsparana.core.learner.passes import side_pass, side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import members_first
+from fastsparana.ensemble.plain import uniform_soup
 from fastsparana.ensemble.training.loaders import as_fastai_loader, fingerprint, held_out_folds, in_order
 from fastsparana.ensemble.training.loss import loss_of_one_model
 from fastsparana.ensemble.training.records import distinct_names
@@ -71,6 +71,8 @@ def member_scores(
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> pd.DataFrame:
     "The loss and the metrics of each member as it is now. A diverged member's are NaN."
+    if dl is None and (own := getattr(ensemble_callback_of(self), "own_valid", None)):
+        return pd.DataFrame([self.member_scores(each).loc[i] for i, each in enumerate(own)]).rename_axis("member")
     with _adapted(self, "member_scores") as callback, side_pass(self, dl) as steps:
         for _ in steps:
             pass
@@ -101,7 +103,7 @@ def greedy_soup(
     ranked, sign = _best_first(self.member_scores(dl), monitor, maximize)
 
     def soup_of(members: list[int]) -> Learner:
-        return self.averaged(members, bn_batches) if len(members) > 1 else self.member(members[0])
+        return uniform_soup(self, members, bn_batches) if len(members) > 1 else self.member(members[0])
 
     def score(soup: Learner) -> float:
         metrics = soup.metrics
@@ -122,7 +124,7 @@ def _predictions(learn: Learner, user: str, ds_idx: int, dl: Any) -> tuple[Tenso
         dl, order = dl.new(get_idxs=indices.copy), torch.tensor(indices).argsort()
     gather = GatherPredsCallback()
     with _adapted(learn, user) as callback, learn.added_cbs(gather), side_pass(learn, dl) as steps:
-        outputs = torch.cat([callback.members_output.cpu() for _ in steps])
+        outputs = torch.cat([callback.batch.whole(learn, "pred").cpu() for _ in steps])
         gather.after_validate()
         targets = gather.all_tensors()[1]
         activation = getattr(loss_of_one_model(learn.loss_func), "activation", None) or torch.as_tensor

@@ -22,6 +22,8 @@ def weights(model):
 
 
 class Trail(Callback):
+    whole_ensemble = True
+
     def before_fit(self):
         self.steps, self.epochs, self.validated, self.copies = [weights(self.model)], [], [], []
 

@@ -126,6 +126,8 @@ def test_shrinking_and_merging(device):
 class Overflow(Callback):
     """Makes the gradient infinite in some steps, for one model or for the members that `factors` marks."""
 
+    whole_ensemble = True
+
     def __init__(self, steps, factors=(torch.inf,)):
         self.steps, self.factors = steps, factors
 

@@ -132,7 +132,7 @@ def assert_trains_as_alone(dls, modelfn, train=lambda learn: learn.fit(5, 3e-3),
 class SeenBatches(Callback):
     """Keeps each training batch, as `[epoch][member][step]`."""
 
-    run_valid = False
+    run_valid, whole_ensemble = False, True
 
     def __init__(self):
         self.seen = []

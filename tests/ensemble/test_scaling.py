@@ -55,6 +55,11 @@ class LogitPenalty(Callback):
         self.learn.loss_grad = self.loss_grad + 0.01 * self.pred.square().sum()
 
 
+class WeightPenalty(Callback):
+    def after_loss(self):
+        self.learn.loss_grad += 0.05 * self.model.first.weight.square().sum()
+
+
 MOMENTUM = partial(SGD, mom=0.9, wd=0.1)
 CASES = {
     "adam": (Adam, list),
@@ -62,6 +67,7 @@ CASES = {
     "accumulation_and_clipping": (MOMENTUM, lambda: [GradientAccumulation(16), GradientClip(0.5)]),
     "mixup": (MOMENTUM, lambda: [MixUp()]),
     "weight_penalty": (MOMENTUM, lambda: [L1Callback(0.05)]),
+    "own_weight_penalty": (MOMENTUM, lambda: [WeightPenalty()]),
     "logit_penalty": (MOMENTUM, lambda: [LogitPenalty()]),
 }
 
@@ -72,6 +78,7 @@ def test_each_member_has_the_loss_scale_that_it_would_have_alone(case, backend):
     (opt_func, cbs), dls, skips = CASES[case], make_dls(), []
     models = [Limited(limit) for limit in (300.0, 10.0, 0.0)]  # The last overflows in every step.
     watch = Callback(after_step=lambda cb: skips.append(skipped_members(cb.model)))
+    watch.whole_ensemble = True
     learn = together(dls, iter(models).__next__, cbs=[ScaledOnCPU(), watch, *cbs()], opt_func=opt_func, backend=backend)
     solos = [alone(dls, model, cbs=[ScaledOnCPU(), *cbs()], opt_func=opt_func) for model in models]
     for each in (learn, *solos):
@@ -85,6 +92,7 @@ def test_each_member_has_the_loss_scale_that_it_would_have_alone(case, backend):
 def test_a_member_that_skips_its_step_still_takes_the_average():
     models, apart = [Limited(1e9), Limited(0.0)], []
     watch = Callback(after_step=lambda cb: apart.append(skipped_members(cb.model) and not cb.model.members_equal()))
+    watch.whole_ensemble = True
     cbs = [ScaledOnCPU(), AvgWeightsCallback(sync_start=False), watch]
     with pytest.warns(UserWarning, match="same weights"):
         together(make_dls(), iter(models).__next__, 2, cbs=cbs, opt_func=SGD).fit(1, 0.02)
@@ -93,6 +101,8 @@ def test_a_member_that_skips_its_step_still_takes_the_average():
 
 def test_a_penalty_on_hidden_activations_keeps_its_strength():
     class HiddenPenalty(Callback):
+        whole_ensemble = True
+
         def before_batch(self):
             self.hidden = []
 

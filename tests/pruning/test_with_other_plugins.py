@@ -204,7 +204,9 @@ def growth_gradients(learn, monkeypatch, lr=0.0):
         found.setdefault(layer.name, torch.stack(dense).gather(1, layer.positions()).view_as(layer.parameter))
 
     monkeypatch.setattr(rewiring, "rewire", in_place_of_rewiring)
-    learn.fit(1, lr, cbs=[RigLCallback(every=1), Callback(before_step=keep_gradients)])
+    keeper = Callback(before_step=keep_gradients)
+    keeper.whole_ensemble = True
+    learn.fit(1, lr, cbs=[RigLCallback(every=1), keeper])
     assert sum(bool(each.any()) for each in expected.values()) >= 2
     return found, expected
 

@@ -164,13 +164,11 @@ def for_each_member(
     "`work(i)` while the tree is lent to member `i`. What that changes in buffers and attributes is kept for the member."
     rows = _rows_of(slots) if rows is None else rows
     results, replaced = [], []
-    for member, (tensors, own) in enumerate(zip(rows, slots.attributes, strict=True)):
+    for member, tensors in enumerate(rows):
         slots.lend(member, tensors)
         results.append(work(member))
         replaced.append(slots.reassigned(tensors))
-        changes = slots.restore()
-        as_in_tree = {key: value for key, value in own.items() if vars(slots.modules[key[0]]).get(key[1]) is value}
-        slots.attributes[member] = as_in_tree | changes
+        slots.take_back(member)
     if any(replaced):
         for at in {at for each in replaced for at in each} & slots.buffers:
             slots.tensors[at] = torch.stack([new.get(at, old[at]) for new, old in zip(replaced, rows, strict=False)])

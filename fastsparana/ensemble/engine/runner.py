@@ -32,10 +32,11 @@ from fastsparana.ensemble.engine.backends import (
     run_vmap,
 )
 from fastsparana.ensemble.engine.batches import PerMember, leaves, plain, stacked_if_tuple
+from fastsparana.ensemble.engine.live import LiveRows
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
 from fastsparana.ensemble.engine.slots import Slots
-from fastsparana.ensemble.engine.stacking import Attributes
+from fastsparana.ensemble.engine.stacking import Attributes, set_attribute
 
 _BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
 _VMAP = "vmap: each operation of the model runs batched over the members"
@@ -152,6 +153,7 @@ class Runner:
         self.requested, self.attributes = requested, attributes
         self.plans: dict[Any, Plan] = {}
         self.last: str | None = None
+        self.live = LiveRows()
         self.lock = RLock()  # held while the tree is lent to a member
 
     def __getstate__(self) -> dict[str, Any]:
@@ -174,6 +176,13 @@ class Runner:
     def forget_failures(self) -> None:
         "Try batching again. Whatever stopped it, such as a callback's hook, may be gone."
         self.plans = {kind: plan for kind, plan in self.plans.items() if plan.way}
+
+    def share_equal_attributes(self, model: StackedMembers) -> None:
+        "Move into the tree the numbers and texts that all members now have alike, so that they can be batched again."
+        for key, value in list(self.attributes[0].items()):
+            if all(isinstance(own := each.get(key), int | float | str) and own == value for each in self.attributes):
+                set_attribute(model.stacked.get_submodule(key[0]), key[1], value)
+                self.attributes[:] = [{k: v for k, v in each.items() if k != key} for each in self.attributes]
 
     def _reason_to_loop(self, model: StackedMembers, slots: Slots) -> str | None:
         backward, before_backward = torch_internals.backward_hooks, torch_internals.backward_pre_hooks

@@ -98,7 +98,8 @@ class Slots:
 
     def lend(self, member: int, tensors: Sequence[Tensor]) -> None:
         "`put` the tensors of `member`, and give the tree that member's attributes."
-        self.put(tensors)
+        for holder, name, position in self._places:  # A pruned layer's table would take a row for a new weight.
+            dict.__setitem__(holder, name, tensors[position])
         vars(self.model)["running_member"] = member
         for (path, name), value in self.attributes[member].items():
             set_attribute(self.modules[path], name, value)
@@ -112,6 +113,12 @@ class Slots:
         self.put(self.tensors)
         vars(self.model).pop("running_member", None)
         return self.snapshot.take_changes()
+
+    def take_back(self, member: int) -> None:
+        "`restore`, after which `member` keeps the attributes that it changed."
+        changes, own = self.restore(), self.attributes[member]
+        as_in_tree = {key: value for key, value in own.items() if vars(self.modules[key[0]]).get(key[1]) is value}
+        self.attributes[member] = as_in_tree | changes
 
     def guarded(self, work: Callable[[], T]) -> T:
         "`work()`, which ends with `restore`. If anything stops it, at whichever line, the tree is restored here."

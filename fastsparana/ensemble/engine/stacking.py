@@ -45,7 +45,8 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def _like(original: Tensor, data: Tensor) -> Tensor:
-    return nn.Parameter(data, original.requires_grad) if isinstance(original, nn.Parameter) else data
+    needs_wrapping = isinstance(original, nn.Parameter) and not isinstance(data, nn.Parameter)
+    return nn.Parameter(data, original.requires_grad) if needs_wrapping else data
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
@@ -223,9 +224,15 @@ def unregistered_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {f"{path}.{name}": getattr(each, name) for path, each in modules for name in vars(each).get(_PROMOTED, ())}
 
 
-def unstack_module(stacked: nn.Module, member: int, attributes: Attributes) -> nn.Module:
-    "A copy of one member, as a module of the user's own class."
-    model = copy_with(stacked, lambda _, tensor: tensor.detach()[member].clone())
+def _copy_of_row(stack: Tensor, member: int) -> Tensor:
+    return stack.detach()[member].clone()
+
+
+def unstack_module(
+    stacked: nn.Module, member: int, attributes: Attributes, row_of: Callable[[Tensor, int], Tensor] = _copy_of_row
+) -> nn.Module:
+    "One member, as a module of the user's own class."
+    model = copy_with(stacked, lambda _, stack: row_of(stack, member))
     paths = {id(each): path for path, each in _places(stacked).items()}
     for (path, name), value in _moved(attributes, paths, _places(model)).items():
         set_attribute(model.get_submodule(path), name, value)

@@ -15,14 +15,17 @@ from functools import partial
 from itertools import accumulate
 from numbers import Number
 from operator import itemgetter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.torch_core import to_device
 from fastcore.basics import noop
+from fastcore.foundation import L
 from torch import Tensor
 from torch.utils import data as torch_data
 
@@ -165,31 +168,79 @@ class Share:
         return self.items[torch.randperm(len(self.items), generator=generator)] if self.shuffle else self.items
 
 
-def _source_loaders(sources: Sequence[Any], train: Any) -> list[Any]:
-    "A loader for each source. A dataset is loaded as the training set is."
-    loaders, classes = [], getattr(train, "vocab", None)
-    for i, given in enumerate(sources):
-        source = as_fastai_loader(given.train if isinstance(given, DataLoaders) else given)
-        if len(source.dataset if isinstance(source, DataLoader) else source) == 0:
-            raise ValueError(f"Source {i} is empty.")
-        loaders.append(loader := source if isinstance(source, DataLoader) else train.new(source))
-        if loader.bs != loaders[0].bs:
-            raise ValueError(f"The sources must have one batch size, and have {loaders[0].bs} and {loader.bs}.")
-        if classes is not None and list(getattr(loader, "vocab", classes)) != list(classes):
-            raise ValueError(f"Source {i} numbers its classes or words differently from dls. Give it dls's vocab.")
-    return loaders
+def _source_share(i: int, given: Any, train: Any) -> Share:
+    "The share of source `i`. A dataset is loaded as the training set is, and row numbers choose among its items."
+    source = as_fastai_loader(given.train if isinstance(given, DataLoaders) else given)
+    if len(source.dataset if isinstance(source, DataLoader) else source) == 0:
+        raise ValueError(f"Source {i} is empty.")
+    if isinstance(source, list | range | np.ndarray | Tensor) and isinstance(_as_python(source[0]), int):
+        rows = torch.as_tensor(source, device="cpu")
+        if rows.dtype == torch.bool or rows.min() < 0 or rows.max() >= train.n:
+            raise ValueError(f"Source {i} must hold row numbers of the training set, from 0 to {train.n - 1}.")
+        return Share(train, rows.long(), train.shuffle)
+    loader, classes = source if isinstance(source, DataLoader) else train.new(source), getattr(train, "vocab", None)
+    if classes is not None and list(getattr(loader, "vocab", classes)) != list(classes):
+        raise ValueError(f"Source {i} numbers its classes or words differently from dls. Give it dls's vocab.")
+    return Share(loader, torch.arange(loader.n or 0), loader.shuffle)
+
+
+def _as_python(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.generic | Tensor) else value
 
 
 def make_shares(data: Any, train: Any, members: range, total: int, seed: int) -> list[Share]:
     "The share of each of `members`, for a mode or a list of sources."
     train, is_mode = as_fastai_loader(train), isinstance(data, str)
-    loaders = [train] if is_mode else _source_loaders(data, train)
+    shares = [] if is_mode else [_source_share(i, source, train) for i, source in enumerate(data)]
+    loaders = [share.loader for share in shares] or [train]
+    if len(sizes := {each.bs for each in loaders}) > 1:
+        raise ValueError(f"The sources must have one batch size, and have {' and '.join(map(str, sizes))}.")
     if any(not each.indexed or None in (each.n, each.bs) or _overrides(each, "create_batches") for each in loaders):
         raise ValueError("A different batch for each member needs a loader that batches an indexed dataset.")
     if not is_mode:
-        return [Share(loader, torch.arange(loader.n), loader.shuffle) for loader in loaders]
+        return shares
     items = _items_of_members(data, train.n, members, total, seed)
     return [Share(train, own, train.shuffle or data == "shuffle") for own in items]
+
+# %% ../../../nbs/api/ensemble/training/loaders.ipynb #58fb983c
+def _identities(dataset: Any) -> list[tuple[Any, Any]]:
+    "For each item, a name that it has in any split of the same data, and a value that confirms the name."
+    if isinstance(dataset, torch_data.Subset):
+        of_all = _identities(dataset.dataset)
+        return [of_all[i] for i in dataset.indices]
+    if type(dataset) is torch_data.TensorDataset and dataset.tensors[0].is_floating_point():
+        columns = [
+            plain(each).reshape(len(each), -1)[:, :256].cpu().double().numpy(force=True) for each in dataset.tensors
+        ]
+        return [(zlib.crc32(row.tobytes()), None) for row in np.concatenate(columns, axis=1)]
+    items = getattr(dataset, "items", None)
+    if hasattr(type(dataset), "all_cols"):  # Each split of a table is normalized in its own way.
+        return list(zip(items.index, map(str, dataset.ys.to_numpy().tolist()), strict=True))  # type: ignore[union-attr]
+    if isinstance(items, pd.DataFrame):
+        return [(each, None) for each in pd.util.hash_pandas_object(items.astype(str))]
+    if isinstance(items, list | L):
+        return [(each if isinstance(each, str | Path) else id(each), None) for each in items]
+    return [((id(dataset), i), None) for i in range(len(dataset))]
+
+
+def own_validation(sources: Sequence[Any], shares: list[Share], valid: Any) -> list[Any] | None:
+    "Each member's own validation loader, if the sources are folds: some of them, and not all, hold items of `valid`."
+    if not getattr(valid, "n", None):
+        return None
+    held_out, leaking = dict(_identities(valid.dataset)), []
+    names = {loader: _identities(loader.dataset) for loader in {share.loader for share in shares}}
+    for i, share in enumerate(shares):
+        own = map(names[share.loader].__getitem__, share.items.tolist())
+        matches = [held_out[name] == value for name, value in own if name in held_out]
+        leaking += [i] if len(matches) > len(held_out) / 10 and all(matches) else []  # A few may be duplicates.
+    if len(leaking) in (0, len(shares)):
+        return None
+    if not all(isinstance(each, DataLoaders) and len(each.loaders) > 1 and len(each.valid) for each in sources):
+        raise ValueError(
+            f"Members {leaking} train on items of dls.valid, so their scores would leak. Give each source as a "
+            'DataLoaders with its own validation set, use data="kfold", or validate on items that no source has.'
+        )
+    return [as_fastai_loader(each.valid).new(shuffle=False, drop_last=False) for each in sources]
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #44c8956b
 def _collate(step: Sequence[tuple[Any, Tensor]]) -> list[Any]:

@@ -8,6 +8,7 @@ __all__ = ['DPEMLoss', 'dpemloss']
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #19f17b0c
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,11 @@ class _MeanWithGradientOfSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.expand(ctx.shape)
+
+
+def mean_of_members(losses: Tensor) -> Tensor:
+    "The mean of the finite `losses` along axis 0, with the gradient of their sum."
+    return _MeanWithGradientOfSum.apply(losses)
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #3a113bf8
 _ELEMENTWISE: dict[Any, Callable[..., Tensor]] = {
@@ -84,6 +90,20 @@ def _usual_losses(lossfn: Any, prediction: Tensor, target: Tensor) -> Tensor | N
     return _ELEMENTWISE[kind](stack, target.reshape(len(target), -1).expand_as(stack), reduction="none").mean(1)
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #87f2d167
+def _with_reduction(lossfn: Any, reduction: str | None, work: Callable[..., Any]) -> Any:
+    if reduction is None:
+        return work(lossfn)
+    if not hasattr(lossfn, "reduction"):
+        return work(partial(lossfn, reduction=reduction))
+    with contextmanager(replacing_yield)(lossfn, "reduction", reduction):
+        return work(lossfn)
+
+
+def _new_tensors(state: dict[str, Any], before: dict[str, Any]) -> set[str]:
+    changed = (name for name, value in state.items() if value is not before.get(name))
+    return {name for name in changed if any(isinstance(leaf, Tensor) for leaf in leaves(state[name]))}
+
+
 def _count_members(prediction: Any) -> int:
     if isinstance(prediction, PerMember):
         return len(prediction)
@@ -116,6 +136,9 @@ class DPEMLoss:
     "`lossfn` for each member of an ensemble. It reports the members' mean and back-propagates their sum."
 
     latest: Sequence[Tensor] = ()  # the members' losses in the last two calls, since MixUp makes two for a batch
+    with_graphs: list[Tensor] | None = None  # while this is a list, it collects them undetached
+    of_members: list[Any] | None = None  # a loss for each member, where one cannot serve all
+    kept_names: frozenset[str] = frozenset()  # under which `lossfn` keeps tensors of a call, as for `LossMetrics`
     of_mean = False  # whether `activation` and `decodes` get the mean prediction, which has no member axis
 
     def __init__(
@@ -131,7 +154,18 @@ class DPEMLoss:
     def __call__(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
         losses = self.member_losses(prediction, *targets, reduction=reduction)
         self.latest = [*self.latest[-1:], losses.detach()]
+        if self.with_graphs is not None:
+            self.with_graphs.append(losses)
         return _MeanWithGradientOfSum.apply(losses)
+
+    def of(self, member: int) -> Any:
+        "The loss of `member`."
+        return self.lossfn if self.of_members is None else self.of_members[member]
+
+    def set_functions(self, functions: list[Any]) -> None:
+        "Give each member its entry of `functions`. A single entry is for all."
+        self.lossfn, self.kept_names, self._batches = functions[0], frozenset(), True
+        self.of_members = None if all(each is functions[0] for each in functions) else functions
 
     def member_losses(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
         "The loss of each member, along axis 0. A target is shared, unless it is a plain tuple with one for each."
@@ -139,23 +173,37 @@ class DPEMLoss:
         for target in targets:
             check_count(target, n, "target")
         reduction = reduction or self._reduction
-        if reduction is None:
-            return self._compute(self.lossfn, prediction, targets)
-        if not hasattr(self.lossfn, "reduction"):
-            return self._compute(partial(self.lossfn, reduction=reduction), prediction, targets)
-        with contextmanager(replacing_yield)(self.lossfn, "reduction", reduction):
-            return self._compute(self.lossfn, prediction, targets)
+        losses = None
+        if self.of_members is None:
+            losses = _with_reduction(self.lossfn, reduction, partial(self._together, prediction, targets))
+        return self._one_by_one(member_arguments(prediction, targets), reduction) if losses is None else losses
 
-    def _compute(self, lossfn: Any, prediction: Any, targets: Sequence[Any]) -> Tensor:
+    def _together(self, prediction: Any, targets: Sequence[Any], lossfn: Any) -> Tensor | None:
         target, losses = stacked_if_tuple(targets[0]) if len(targets) == 1 else None, None
         if isinstance(prediction, Tensor) and isinstance(target, Tensor):
             losses = _usual_losses(lossfn, prediction, target)
         if losses is None and self._batches:
-            losses = vmapped(lossfn, prediction, targets)
+            state = getattr(self.lossfn, "__dict__", {})
+            before, losses = dict(state), vmapped(lossfn, prediction, targets)
+            for name in _new_tensors(state, before):  # They are of no use outside vmap.
+                state[name], losses = before.get(name), None
             self._batches = losses is not None
-        if losses is None:
-            losses = torch.stack([plain(lossfn(*own)) for own in member_arguments(prediction, targets)])
         return losses
+
+    def _one_by_one(self, arguments: list[tuple[Any, ...]], reduction: str | None) -> Tensor:
+        state, losses = getattr(self.lossfn, "__dict__", {}), []
+        before = dict(state)
+        for member, own in enumerate(arguments):
+            if member and self.kept_names:
+                vars(self.of(member)).update({k: v for k, v in before.items() if k not in self.kept_names})
+            losses.append(_with_reduction(self.of(member), reduction, lambda lossfn, own=own: plain(lossfn(*own))))
+            if member == 0 and (self.of_members is None or self.kept_names) and (names := _new_tensors(state, before)):
+                self.kept_names |= names
+                if self.of_members is None:
+                    self.of_members = [self.lossfn, *(copy(self.lossfn) for _ in arguments[1:])]
+                    for each in self.of_members[1:]:
+                        vars(each).update(before)
+        return torch.stack(losses)
 
     @property
     def reduction(self) -> str:
@@ -185,6 +233,9 @@ class DPEMLoss:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "lossfn":
             raise AttributeError(name)
+        if name in self.kept_names:
+            values = [getattr(each, name) for each in self.of_members or ()]
+            return map_tensors(lambda *each: mean_of_members(torch.stack(each).float()), *values)
         return getattr(self.lossfn, name)
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -227,6 +227,29 @@ def _row_and_state(p: Tensor, state: dict[str, Any], member: int) -> tuple[Tenso
     return row, own | (state[_OTHER_STATE][member] if _OTHER_STATE in state else {})
 
 
+@contextmanager
+def optimizer_of_rows(opt: Any, rows: dict[Tensor, list[Tensor]], member: int) -> Iterator[None]:
+    "In this block `opt` lists the `rows` of `member` in place of the stacks, with views of their state."
+    inner = _innermost(opt)
+    groups = [(group["params"], list(group["params"])) for group in inner.param_groups]
+    own = {p: rows[p][member] for _, stacks in groups for p in stacks if p in rows}
+    state = defaultdict(dict, {row: _row_and_state(p, inner.state.get(p, {}), member)[1] for p, row in own.items()})
+    try:
+        for held, stacks in groups:
+            for at, p in enumerate(stacks):
+                held[at] = own.get(p, p)
+        with override_attribute(inner, "state", state):
+            yield
+    finally:
+        for held, stacks in groups:
+            for at, p in enumerate(stacks):
+                held[at] = p
+
+
+def _innermost(opt: Any) -> Any:
+    return _innermost(opt.opt) if "opt" in vars(opt) else opt
+
+
 def _merge_states(p: Tensor, state: dict[str, Any], members: list[dict[str, Any]]) -> None:
     others: list[dict[str, Any]] = [{} for _ in members]
     for key, first in members[0].items():
@@ -301,9 +324,7 @@ def _step_without(members: Sequence[int], opt: Any, step: Callable[[], Any]) -> 
 @contextmanager
 def stepping_members(opt: Any, sweep: Sweep, skipping: Sequence[int] = ()) -> Iterator[None]:
     "In this block, `opt.step` does for each member, but for those in `skipping`, what it does for one model."
-    inner = opt
-    while "opt" in vars(inner):
-        inner = inner.opt
+    inner = _innermost(opt)
     with ExitStack() as stack:
         step = partial(_step_members, inner, inner.step, sweep, set(skipping))
         stack.enter_context(override_attribute(inner, "step", step))

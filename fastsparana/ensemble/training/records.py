@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fastsparana.ensemble.engine.batches import map_tensors, members_first, unstack_members
 from fastsparana.ensemble.engine.stacking import detached_copy
-from fastsparana.ensemble.training.loss import member_arguments, vmapped
+from fastsparana.ensemble.training.loss import DPEMLoss, member_arguments, vmapped
 
 # %% ../../../nbs/api/ensemble/training/records.ipynb #b8a2116c
 def _mean_logits(stack: Tensor, activation: Callable[[Tensor], Any] | None) -> Tensor:
@@ -77,6 +77,7 @@ class _MemberView:
 
     def __init__(self, learn: Any, member: int, loss: Tensor, xb: tuple[Any, ...], pred: Any, *yb: Any) -> None:
         self._learn, self.member, self.loss, self.pred = learn, member, loss, pred
+        self.loss_func = learn.loss_func.of(member) if isinstance(learn.loss_func, DPEMLoss) else learn.loss_func
         self.xb, self.yb, self.x, self.y = xb, yb, detuplify(xb), detuplify(yb)
 
     def to_detach(self, value: Any, cpu: bool = True, gather: bool = False) -> Any:

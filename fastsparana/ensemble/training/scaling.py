@@ -54,10 +54,12 @@ def _multiply(factors: list[Tensor | None], gradients: Sequence[Tensor | None], 
     return tuple(g if g is None or factor is None else (g * factor).to(g.dtype) for g, factor in pairs)
 
 
-def hook_factors(loss: Tensor, prediction: Any, stacks: Sequence[Tensor], factors: Tensor, hooks: ExitStack) -> bool:
+def hook_factors(loss: Tensor, prediction: Any, model: Any, factors: Tensor, hooks: ExitStack) -> bool:
     "Have the backward pass from `loss` give each member its factor times its gradient, and say whether that can be."
     outputs = _output_factors(prediction, factors)
-    weights = {_edge(stack): per_member(factors, stack) for stack in stacks}
+    weights = {_edge(stack): per_member(factors, stack) for stack in model.parameters() if stack.requires_grad}
+    for rows in model.runner.live.of_stack.values():  # A callback's penalty on the weights reaches these.
+        weights |= {_edge(row): factor for row, factor in zip(rows, factors, strict=True) if row.requires_grad}
     by_edge = outputs | weights
     outside = _nodes_below([loss.grad_fn], by_edge)
     if not outside.isdisjoint(_nodes_below([node for node, _ in outputs], weights)):
@@ -100,7 +102,9 @@ class MemberScales:
             self._on_device = self.factors.copy(), upload(torch.tensor(self.factors), stacks[0].device)
         self._in_use, factors = self._on_device
         with ExitStack() as hooks:
-            if len(set(self.factors)) == 1 or not hook_factors(learn.loss_grad, prediction, stacks, factors, hooks):
+            if len(set(self.factors)) == 1 or not hook_factors(
+                learn.loss_grad, prediction, learn.model, factors, hooks
+            ):
                 shared = min((each for each in self.factors if each * self._scale >= 1), default=max(self.factors))
                 self._in_use, factors = [shared] * len(factors), torch.full_like(factors, shared)
                 learn.loss_grad = learn.loss_grad * shared
@@ -126,7 +130,8 @@ class MemberScales:
         self._update(is_finite, learn.scaler)
         if callback.skipped:
             raise CancelStepException
-        learn.model.skipping = tuple(member for member, ok in enumerate(is_finite) if not ok)
+        skipping = learn.model.skipping
+        learn.model.skipping = tuple(member for member, ok in enumerate(is_finite) if not ok or member in skipping)
         for gradient in gradients if learn.model.skipping else ():
             gradient.masked_fill_(per_member(~finite, gradient), 0)
 
