@@ -54,11 +54,18 @@ def _multiply(factors: list[Tensor | None], gradients: Sequence[Tensor | None], 
     return tuple(g if g is None or factor is None else (g * factor).to(g.dtype) for g, factor in pairs)
 
 
-def hook_factors(loss: Tensor, prediction: Any, model: Any, factors: Tensor, hooks: ExitStack) -> bool:
+def hook_factors(
+    loss: Tensor,
+    prediction: Any,
+    stacks: Sequence[Tensor],
+    factors: Tensor,
+    hooks: ExitStack,
+    live: Iterable[list[Tensor]] = (),
+) -> bool:
     "Have the backward pass from `loss` give each member its factor times its gradient, and say whether that can be."
     outputs = _output_factors(prediction, factors)
-    weights = {_edge(stack): per_member(factors, stack) for stack in model.parameters() if stack.requires_grad}
-    for rows in model.runner.live.of_stack.values():  # A callback's penalty on the weights reaches these.
+    weights = {_edge(stack): per_member(factors, stack) for stack in stacks}
+    for rows in live:  # A callback's penalty on the weights reaches these.
         weights |= {_edge(row): factor for row, factor in zip(rows, factors, strict=True) if row.requires_grad}
     by_edge = outputs | weights
     outside = _nodes_below([loss.grad_fn], by_edge)
@@ -101,9 +108,10 @@ class MemberScales:
         if self._on_device is None or self._on_device[0] != self.factors:
             self._on_device = self.factors.copy(), upload(torch.tensor(self.factors), stacks[0].device)
         self._in_use, factors = self._on_device
+        live = learn.model.runner.live.of_stack.values()
         with ExitStack() as hooks:
             if len(set(self.factors)) == 1 or not hook_factors(
-                learn.loss_grad, prediction, learn.model, factors, hooks
+                learn.loss_grad, prediction, stacks, factors, hooks, live
             ):
                 shared = min((each for each in self.factors if each * self._scale >= 1), default=max(self.factors))
                 self._in_use, factors = [shared] * len(factors), torch.full_like(factors, shared)
