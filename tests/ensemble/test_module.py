@@ -343,3 +343,28 @@ def test_fastais_own_layers_run_batched():
     expected = torch.stack([member(x).as_subclass(torch.Tensor) for member in members], dim=1)
     torch.testing.assert_close(model(x), expected)
     assert model.backend.startswith("vmap"), model.backend
+
+
+class MaskedAttention(nn.Linear):
+    def __init__(self, mask):
+        super().__init__(4, 4)
+        self.mask = mask
+
+    def forward(self, x):
+        options = {
+            "causal": {"is_causal": True},
+            "shared": {"attn_mask": torch.ones(x.shape[-2], x.shape[-2]).triu().bool()},
+            "own": {"attn_mask": super().forward(x)[..., :1].mT},
+        }
+        return F.scaled_dot_product_attention(super().forward(x), x, x, **options[self.mask])
+
+
+@pytest.mark.parametrize("mask", ["causal", "shared", "own"])
+@pytest.mark.parametrize("shape", [(2, 5, 4), (2, 3, 5, 4), (2, 3, 20, 4)])
+def test_attention_on_few_and_many_tokens(mask, shape):
+    (ensemble, members), x = ensemble_and_members(partial(MaskedAttention, mask), backend="batched"), torch.randn(shape)
+    outputs = ensemble(x), torch.stack([each(x) for each in members], dim=1)
+    for output in outputs:
+        output.square().mean().backward()
+    torch.testing.assert_close(*outputs)
+    torch.testing.assert_close(ensemble.stacked.weight.grad, torch.stack([each.weight.grad for each in members]))

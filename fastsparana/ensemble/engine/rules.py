@@ -70,16 +70,18 @@ def _attention(
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     ndim = max(query.ndim, key.ndim, value.ndim)
     is_shared = attn_mask is not None and not torch_internals.is_batched(attn_mask) and attn_mask.ndim == 2
+    # A fifth axis has torch take batched products, which beat the CPU's fused kernel on a few tokens.
+    leading = (1,) if query.is_cpu and query.shape[-2] * key.shape[-2] <= 256 else ()
 
     def joined(stack: Tensor) -> Tensor:
         last = (1, 1, *stack.shape[1:])[-3:]
         aligned = stack.view(len(stack), *[1] * (len(batch) + 4 - stack.ndim), *stack.shape[1:])
-        return aligned.expand(len(stack), *batch, *last).reshape(-1, *last)
+        return aligned.expand(len(stack), *batch, *last).reshape(*leading, -1, *last)
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         mask = attn_mask if mask is None else joined(mask)
         output = F.scaled_dot_product_attention(joined(q), joined(k), joined(v), mask, *args, **kwargs)
-        return output.reshape(len(q), *(*batch, *output.shape[1:])[-ndim:])
+        return output.reshape(len(q), *(*batch, *output.shape[-3:])[-ndim:])
 
     return on_stacks(attend, query, key, value, None if is_shared else attn_mask)
 
