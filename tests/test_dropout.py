@@ -356,8 +356,9 @@ def test_dropconnect_masks_a_computed_weight_and_keeps_the_other_entries(compute
         torch.manual_seed(0)
         seen, dls = [], learner(mlp()).dls
         dls.train = [(torch.eye(6), torch.arange(6))]
-        cbs = [*cbs, Callback(after_pred=lambda cb: seen.append(cb.pred.detach().clone()))]
-        options = {"loss_func": F.cross_entropy, "cbs": cbs}
+        watch = Callback(after_pred=lambda cb: seen.append(cb.pred.detach().clone()))
+        watch.whole_ensemble = True
+        options = {"loss_func": F.cross_entropy, "cbs": [*cbs, watch]}
         learn = ensemble_learner(dls, build, members, **options) if members else Learner(dls, build(), **options)
         with learn.no_logging():
             learn.fit(1, 0.0)

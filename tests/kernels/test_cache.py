@@ -60,9 +60,11 @@ def test_kernels_import_only_what_the_digest_covers():
     root = Path(jit.__file__).parent
     for path in root.rglob("*.py"):
         if jit.NUMBA_SOURCE.search(path.read_bytes()):
-            for name in re.findall(r"^from fastsparana\.kernels\.?(\S*) import", path.read_text(), re.MULTILINE):
-                imported = root.joinpath(*name.split(".")).with_suffix(".py")
-                assert imported.parent in (root, path.parent) and jit.NUMBA_SOURCE.search(imported.read_bytes()), path
+            for source, names in re.findall(r"^from fastsparana\.kernels\.?(\S*) import (.*)", path.read_text(), re.M):
+                place = root.joinpath(*source.split("."))
+                for module in [place / name for name in names.split(", ")] if place.is_dir() else [place]:
+                    assert module.parent in (root, path.parent), path
+                    assert jit.NUMBA_SOURCE.search(module.with_suffix(".py").read_bytes()), path
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-9], lambda data: data.replace(b"H", b"I")])
