@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastsparana.core.devices import as_float64
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 
 # %% ../../nbs/api/ensemble/ranks.ipynb #3839c36f
@@ -31,7 +32,7 @@ def from_every_rank(own: Any) -> list[Any]:
 
 def compare_ranks(stacks: list[Tensor]) -> tuple[bool, bool]:
     "Whether all members of all ranks are equal, and whether the ranks hold the same members. They must fit together."
-    sums = torch.stack([p.detach().cpu().reshape(len(p), -1).double().sum(1) for p in stacks], dim=1).tolist()
+    sums = torch.stack([as_float64(p.detach()).reshape(len(p), -1).sum(1) for p in stacks], dim=1).tolist()
     shapes, by_rank = zip(*from_every_rank(([tuple(p.shape) for p in stacks], sums)), strict=True)
     if any(each != shapes[0] for each in shapes):
         counts = [each[0][0] for each in shapes]

@@ -1,7 +1,5 @@
 """What an average needs besides its weights, and how it fits in with fastai's habits."""
 
-import sys
-from contextlib import suppress
 from functools import partial
 
 import pytest
@@ -15,6 +13,7 @@ from fastsparana.averaging.batchnorm import recompute_batchnorm, refit_spectral_
 from fastsparana.averaging.trajectory import EMACallback, SWACallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
 from tests.ensemble.support import alone, assert_same_weights, make_dls, mlp, normed_mlp, together
+from tests.tracing import is_interrupted
 
 AVERAGES = [partial(SWACallback, 0), partial(EMACallback, 0.9)]
 
@@ -109,13 +108,7 @@ def test_ctrl_c_at_any_line_of_a_swap_leaves_one_whole_model(swap):
         learn.ema._swap_out()
         if swap == "_swap_out":
             learn.ema._swap_in()
-        with suppress(KeyboardInterrupt), torch.enable_grad():
-            previous = sys.gettrace()
-            sys.settrace(trace)
-            try:
-                getattr(learn.ema, swap)()
-            finally:
-                sys.settrace(previous)
+        is_interrupted(getattr(learn.ema, swap), trace)
         assert torch.equal(state(), averaged) or torch.equal(state(), trained)
         if lines > 0:
             break

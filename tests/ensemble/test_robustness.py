@@ -1,9 +1,7 @@
 """Threads, Ctrl-C at any line, and very many members."""
 
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -17,6 +15,7 @@ from fastsparana.ensemble.module import DataParallelEnsembleModule
 from fastsparana.ensemble.snapshots import FGECallback
 from tests.ensemble.support import alone, make_dls, mlp, normed_mlp, together
 from tests.ensemble.test_module import Awkward
+from tests.tracing import is_interrupted
 
 
 class Pauses(nn.Module):
@@ -82,15 +81,7 @@ def interrupt_at(line, action):
             raise KeyboardInterrupt
         return trace
 
-    previous = sys.gettrace()
-    with suppress(KeyboardInterrupt), torch.enable_grad():
-        sys.settrace(trace)
-        try:
-            action()
-        finally:
-            sys.settrace(previous)
-        return False
-    return True
+    return is_interrupted(action, trace)
 
 
 @pytest.mark.parametrize("habit", ["none", "counts", "checkpoint"])

@@ -1,7 +1,5 @@
 """A Ctrl-C at any line of an edit leaves the model and the optimizer as they were before it, or as after it."""
 
-import sys
-from contextlib import suppress
 from copy import deepcopy
 from functools import partial
 
@@ -13,6 +11,7 @@ from torch import nn
 import fastsparana.all as fs
 from fastsparana.core.optimizer_state import optimized_parameters, parameter_state
 from tests.pruning.cases import OPTIMIZERS, data, learner, state
+from tests.tracing import is_interrupted
 
 
 def interrupted(action, at, is_watched=lambda: True):
@@ -28,13 +27,7 @@ def interrupted(action, at, is_watched=lambda: True):
                 raise KeyboardInterrupt
         return trace
 
-    previous = sys.gettrace()
-    with suppress(KeyboardInterrupt), torch.enable_grad():
-        sys.settrace(trace)
-        try:
-            action()
-        finally:
-            sys.settrace(previous)
+    is_interrupted(action, trace)
     return lines
 
 

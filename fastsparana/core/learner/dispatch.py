@@ -18,8 +18,8 @@ from fastcore.basics import noop, patch
 
 _STAGES = ("fit", "epoch", "train", "validate", "batch", "backward", "step")
 _NAMES = {stage: tuple(f"{when}_{stage}" for when in ("around", "during", "before", "after")) for stage in _STAGES}
-# At `after_fit` fastai switches every callback on again.
-_SKIPPABLE = {name for name in vars(event) if name.startswith(("before_", "after_"))} - {"after_fit"}
+EVENTS = [name for name in vars(event) if name.startswith(("before_", "after_"))]
+_SKIPPABLE = set(EVENTS) - {"after_fit"}  # at which fastai switches every callback on again
 _FASTAI = Learner.__module__  # a method from elsewhere is an override, which must run
 _by_order = attrgetter("order")
 
@@ -186,6 +186,11 @@ def __copy__(self: Learner) -> Learner:
     return other
 
 # %% ../../../nbs/api/core/learner/dispatch.ipynb #d767c9de
+def callback_attribute(callback: Callback, name: str) -> Any:
+    "An attribute of `callback` itself, or None, since `getattr` would go on to the Learner and the model."
+    return vars(callback).get(name, getattr(type(callback), name, None))
+
+
 def in_lr_find(learn: Learner) -> bool:
     "Whether the running fit is `lr_find`'s trial, whose effects must not last."
     return "lr_finder" in vars(learn)

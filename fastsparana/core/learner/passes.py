@@ -31,7 +31,7 @@ from fastcore.foundation import L
 from torch import Tensor, nn
 
 from fastsparana.core.devices import undisturbed_randomness
-from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.learner.dispatch import ScopedCallback, callback_attribute
 from fastsparana.core.learner.keeping import (
     autocast_as_it_was,
     hyperparameters,
@@ -46,24 +46,18 @@ from fastsparana.core.overrides import evaluating, in_mode, override_attribute
 _ENDINGS = tuple(getattr(cancels, f"Cancel{stage}Exception") for stage in ("Train", "Valid", "Epoch", "Fit"))
 
 # %% ../../../nbs/api/core/learner/passes.ipynb #f0e235da
-def _own(callback: Callback, name: str) -> Any:
-    "An attribute of `callback` itself, since `getattr` would go on to the Learner and the model."
-    return vars(callback).get(name, getattr(type(callback), name, None))
-
-
 def _takes_part(callback: Callback, is_set_up: bool) -> bool:
-    if (choice := _own(callback, "in_side_passes")) is not None:
+    if (choice := callback_attribute(callback, "in_side_passes")) is not None:
         return choice
     if isinstance(callback, NonNativeMixedPrecision):  # Another callback halves the model, and only in a fit.
         return is_set_up
-    return bool(_own(callback, "before_batch") or _own(callback, "after_pred")) and not _own(
-        callback, "remove_on_fetch"
-    )
+    shapes_batches = any(callback_attribute(callback, name) for name in ("before_batch", "after_pred"))
+    return shapes_batches and not callback_attribute(callback, "remove_on_fetch")
 
 
 def _tell(callbacks: Iterable[Callback], name: str) -> None:
     for callback in callbacks:
-        if _own(callback, name):
+        if callback_attribute(callback, name):
             with suppress(*_ENDINGS):
                 callback(name)
 
@@ -140,7 +134,7 @@ def _close_batch(callbacks: list[Callback], failure: type[BaseException] | None,
 def _steps(
     learn: Any, callbacks: list[Callback], batches: Iterable[Any], device: torch.device, wants_loss: bool
 ) -> Generator[Step, None, None]:
-    openers = [each for each in callbacks if _own(each, "before_batch")]
+    openers = [each for each in callbacks if callback_attribute(each, "before_batch")]
     scopes = [each.during_batch for each in callbacks if isinstance(each, ScopedCallback) and each.during_batch]
     for learn.iter, batch in enumerate(batches):
         learn.pred = learn.loss = learn.loss_grad = None

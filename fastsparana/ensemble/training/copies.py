@@ -24,7 +24,7 @@ from fastcore.basics import detuplify, noop
 from torch import Tensor
 
 from fastsparana.core import torch_internals
-from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.core.learner.dispatch import EVENTS, ScopedCallback, callback_attribute
 from fastsparana.core.learner.keeping import hyperparameters
 from fastsparana.ensemble.engine.batches import leaves, map_tensors
 from fastsparana.ensemble.engine.live import NotForOneMember, Requests, lent_to
@@ -33,7 +33,6 @@ from fastsparana.ensemble.engine.stacking import detached_copy
 from fastsparana.ensemble.training.current import BATCH_FIELDS, are_equal
 from fastsparana.ensemble.training.optimizer import optimizer_of_rows
 
-_EVENTS = [name for name in vars(events.event) if name.startswith(("before_", "after_"))]
 _CANCELS = tuple(each for name, each in vars(events).items() if name.startswith("Cancel"))
 _FOR_ONE_MODEL = (RNNCallback, RNNRegularizer, ChannelsLast, HookCallback)  # fastai's others are safe
 _FOR_THE_WHOLE = (  # and their subclasses
@@ -43,16 +42,12 @@ _FOR_THE_WHOLE = (  # and their subclasses
 _SHARED_BY_OPTIMIZER = ("hypers", "set_hyper", "set_hypers", "frozen_idx")
 
 # %% ../../../nbs/api/ensemble/training/copies.ipynb #3ad1c316
-def _own(callback: Any, name: str) -> Any:
-    return vars(callback).get(name, getattr(type(callback), name, None))
-
-
 def _is_known_safe(callback: Any) -> bool:
     if isinstance(callback, _FOR_THE_WHOLE):
         return True
-    if isinstance(callback, _FOR_ONE_MODEL) or not vars(callback).keys().isdisjoint(_EVENTS):
+    if isinstance(callback, _FOR_ONE_MODEL) or not vars(callback).keys().isdisjoint(EVENTS):
         return False
-    methods = filter(None, (getattr(type(callback), name, None) for name in _EVENTS))
+    methods = filter(None, (getattr(type(callback), name, None) for name in EVENTS))
     return all(getattr(method, "__module__", "").startswith("fastai.") for method in methods)
 
 
@@ -250,7 +245,7 @@ class CallbackCopies:
             release_events(callback)
             if not _is_known_safe(callback):
                 self.are_needed = True
-                names = [name for name in _EVENTS if _own(callback, name)]
+                names = [name for name in EVENTS if callback_attribute(callback, name)]
                 vars(callback).update({name: _Event(self, callback, name) for name in names})
 
     def values_of_members(self, name: str, value: Any) -> list[Any] | None:
@@ -260,7 +255,7 @@ class CallbackCopies:
 
     def run(self, callback: Any, name: str, method: Callable[[], Any]) -> None:
         model = self.owner.learn.model
-        if _own(callback, "whole_ensemble") or callback in self._for_whole:
+        if callback_attribute(callback, "whole_ensemble") or callback in self._for_whole:
             with model.with_live_members():
                 method()
             return
@@ -343,7 +338,7 @@ class CallbackCopies:
     def _pass_on_settings(self, callback: Any) -> None:
         "What was set on `callback` between its events holds for the copies too, unless their hooks set their own."
         (now, last), *others = self._tables.get(callback, [({}, {})])
-        changed = {k: v for k, v in now.items() if last.get(k, self) is not v and k != "learn" and k not in _EVENTS}
+        changed = {k: v for k, v in now.items() if last.get(k, self) is not v and k != "learn" and k not in EVENTS}
         for own, (own_now, own_last) in zip(self.of_callback[callback][1:], others if changed else (), strict=False):
             settings = {k: value for k, value in changed.items() if own_now.get(k) is own_last.get(k)}
             own_now.update(self._copied(settings, callback, own))

@@ -29,7 +29,7 @@ from fastcore.foundation import L
 from torch import Tensor
 from torch.utils import data as torch_data
 
-from fastsparana.core.devices import undisturbed_randomness, upload
+from fastsparana.core.devices import as_float64, undisturbed_randomness, upload
 from fastsparana.ensemble.engine.batches import MemberBatch, PerMember, leaves, map_tensors, plain, stack_members
 
 MODES = ("shared", "shuffle", "shard", "bootstrap", "kfold")
@@ -74,7 +74,7 @@ def _transforms(loader: Any, stage: str) -> list[Any]:
 def _checksum(value: Any) -> int:
     "Of a tensor, an image, a table, a number or a text. Anything else may not be the same in another process."
     if isinstance(value, Tensor):
-        value = plain(value).cpu().double().numpy(force=True)
+        value = as_float64(plain(value)).numpy(force=True)
     elif not (isinstance(value, Number | str) or hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
         return 0
     array = np.asarray(value)
@@ -210,7 +210,7 @@ def _identities(dataset: Any) -> list[tuple[Any, Any]]:
         return [of_all[i] for i in dataset.indices]
     if type(dataset) is torch_data.TensorDataset and dataset.tensors[0].is_floating_point():
         columns = [
-            plain(each).reshape(len(each), -1)[:, :256].cpu().double().numpy(force=True) for each in dataset.tensors
+            as_float64(plain(each).reshape(len(each), -1)[:, :256]).numpy(force=True) for each in dataset.tensors
         ]
         return [(zlib.crc32(row.tobytes()), None) for row in np.concatenate(columns, axis=1)]
     items = getattr(dataset, "items", None)
