@@ -24,6 +24,9 @@ class StackedMembers(nn.Module):
     world_size: int  # the length of the leading axis
     loop_reason: str | None = None  # while set, members run in a loop
     running_member: int | None = None  # the member whose forward pass the loop is in
+    running: tuple[int, ...] | None = None  # while set, only these members compute, and the others repeat one's output
+    votes: tuple[int, ...] | None = None  # each member's weight in the ensemble's prediction, if they differ
+    temperature: float = 1.0  # which calibrates that prediction
     skipping: tuple[int, ...] = ()  # the members whose gradients overflowed in this batch
 
     def spread_over_ranks(self, learn: Any) -> AbstractContextManager[None]:

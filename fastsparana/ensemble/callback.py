@@ -395,7 +395,9 @@ class EnsembleCallback(ScopedCallback):
         return "gather_preds" in vars(self.learn)
 
     def during_step(self) -> AbstractContextManager[None]:
-        return stepping_members(self.learn.opt, self._sweep, self.learn.model.skipping)
+        return stepping_members(
+            self.learn.opt, [(self.learn.model.parameters(), self._sweep, self.learn.model.skipping)]
+        )
 
     def before_validate(self) -> None:
         if (

@@ -28,7 +28,7 @@ from fastsparana.ensemble.engine.runner import Runner
 from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unregistered_tensors, unstack_module
 from fastsparana.ensemble.ranks import OwnFilesCallback, as_a_single_process, compare_ranks, from_every_rank
 
-_FORMAT = 1
+_FORMAT, _FORMAT_WITH_VOTES = 1, 2
 _NO_FOLDS = -1
 _BACKENDS = ("auto", "batched", "loop")
 
@@ -282,22 +282,31 @@ class DataParallelEnsembleModule(StackedMembers):
     def get_extra_state(self) -> Tensor:
         # The folds share a column, since stored patches fix the shape.
         facts = [_FORMAT, 2 * self._folds + self._trained, self._common_start, self._data_seed, self._data_epochs]
-        return torch.tensor(facts).repeat(self.world_size, 1)
+        if self.votes is None and self.temperature == 1:
+            return torch.tensor(facts).repeat(self.world_size, 1)
+        bits = torch.tensor(self.temperature, dtype=torch.float64).view(torch.int64).item()
+        return torch.tensor(
+            [[_FORMAT_WITH_VOTES, *facts[1:], vote, bits] for vote in self.votes or [-1] * self.world_size]
+        )
 
     def set_extra_state(self, state: Tensor) -> None:
         version, *facts = state[0].tolist()
-        if version != _FORMAT:
-            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads {_FORMAT}.")
+        if version not in (_FORMAT, _FORMAT_WITH_VOTES):
+            raise ValueError(f"The ensemble was saved in format {version}, and this fastsparana reads formats 1 and 2.")
         if len(state) != self.world_size:
             raise ValueError(f"The checkpoint holds {len(state)} members, and the ensemble has {self.world_size}.")
         self._folds, self._trained, self._common_start = facts[0] // 2, bool(facts[0] % 2), bool(facts[1])
-        self._data_seed, self._data_epochs = facts[2:]
+        self._data_seed, self._data_epochs = facts[2:4]
+        self.votes, self.temperature = None, 1.0
+        if version == _FORMAT_WITH_VOTES:
+            self.votes = tuple(state[:, 5].tolist()) if facts[4] >= 0 else None
+            self.temperature = torch.tensor(facts[5]).view(torch.float64).item()
 
     def extra_repr(self) -> str:
         return f"n={self.world_size}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_ranks": None, "_lent": None, "copies_other_ranks": False}
+        return super().__getstate__() | {"_ranks": None, "_lent": None, "running": None, "copies_other_ranks": False}
 
     def __getattr__(self, name: str) -> Any:
         if name == "reset" and hasattr(self.stacked, "reset"):

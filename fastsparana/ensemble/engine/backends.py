@@ -80,19 +80,21 @@ def run_perceptron(slots: Slots, inputs: Inputs) -> Tensor:
     x = inputs.get(0)
     if len(inputs) != 1 or not isinstance(x, Tensor) or plain(x).ndim != 2 + isinstance(x, MemberBatch):
         raise NotImplementedError("the input is not one matrix")
-    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(len(slots.attributes), -1, -1)
+    x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(len(slots.members), -1, -1)
     x = x.clone(memory_format=torch.contiguous_format)
-    with _Perceptron(x, slots.tensors) as perceptron:
-        output = slots.root(x)
-    if id(output) not in perceptron.activations:
-        raise NotImplementedError("the model is not a perceptron")
-    _restore_unchanged(slots, slots.tensors)
+    with slots.running_stacks() as stacks:
+        slots.put(stacks)
+        with _Perceptron(x, stacks) as perceptron:
+            output = slots.root(x)
+        if id(output) not in perceptron.activations:
+            raise NotImplementedError("the model is not a perceptron")
+        _restore_unchanged(slots, stacks)
     return output.permute(2, 0, 1)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #bb369d17
 def run_vmap(slots: Slots, inputs: Inputs, with_rules: bool, copy_for_each: bool = False) -> Any:
     "The members' outputs. With `copy_for_each`, each may overwrite a shared input. Raises if they cannot be batched."
-    n = len(slots.attributes)
+    n = len(slots.members)
 
     def copied(tensor: Tensor) -> Tensor:
         if not copy_for_each or isinstance(tensor, MemberBatch) or tensor.ndim == 0:
@@ -107,9 +109,9 @@ def run_vmap(slots: Slots, inputs: Inputs, with_rules: bool, copy_for_each: bool
         _restore_unchanged(slots, tensors)
         return output
 
-    with warnings.catch_warnings():
+    with slots.running_stacks() as stacks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        output = vmap_members(forward, slots.tensors, map_tensors(copied, inputs), n)
+        output = vmap_members(forward, stacks, map_tensors(copied, inputs), n)
     return map_tensors(members_first, output)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #5643e53b
@@ -161,13 +163,13 @@ def _rows_of(slots: Slots, accumulate: bool = False) -> list[tuple[Tensor, ...]]
 def for_each_member(
     slots: Slots, work: Callable[[int], Any], rows: Sequence[Sequence[Tensor]] | None = None
 ) -> list[Any]:
-    "`work(i)` while the tree is lent to member `i`. What that changes in buffers and attributes is kept for the member."
+    "`work(i)` while the tree is lent to each member `i` that computes, who keeps what changes in buffers and attributes."
     rows = _rows_of(slots) if rows is None else rows
-    results, replaced = [], []
-    for member, tensors in enumerate(rows):
-        slots.lend(member, tensors)
+    results, replaced = [], [dict[int, Tensor]() for _ in rows]
+    for member in slots.members:
+        slots.lend(member, rows[member])
         results.append(work(member))
-        replaced.append(slots.reassigned(tensors))
+        replaced[member] = slots.reassigned(rows[member])
         slots.take_back(member)
     if any(replaced):
         for at in {at for each in replaced for at in each} & slots.buffers:
@@ -178,8 +180,9 @@ def for_each_member(
 
 def member_inputs(slots: Slots, inputs: Inputs) -> Callable[[int], Inputs]:
     "What gives a member its own copy of its inputs."
-    unstacked = {key: unstack_members(value, len(slots.attributes)) for key, value in inputs.items()}
-    return lambda member: {key: map_tensors(torch.clone, values[member]) for key, values in unstacked.items()}
+    unstacked = {key: unstack_members(value, len(slots.members)) for key, value in inputs.items()}
+    places = {member: at for at, member in enumerate(slots.members)}
+    return lambda member: {key: map_tensors(torch.clone, each[places[member]]) for key, each in unstacked.items()}
 
 
 def run_loop(slots: Slots, inputs: Inputs, accumulate: bool = False) -> Any:

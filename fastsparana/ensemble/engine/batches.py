@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from fastsparana.core import torch_internals
+from fastsparana.core.devices import upload
 
 # %% ../../../nbs/api/ensemble/engine/batches.ipynb #ecdb9357
 class MemberBatch(Tensor):
@@ -103,6 +104,33 @@ def check_count(value: Any, n: int, what: str) -> None:
             f"The {what} is a tuple of length {len(value)}, and the ensemble has {n} members. A plain tuple gives "
             f"each member its own {what}; use a list or a fastuple for one {what} that has several parts."
         )
+
+
+def of_members(value: Any, members: Sequence[int]) -> Any:
+    "What `members` have of an input."
+    if holds_one_each(value):
+        return type(value)(value[member] for member in members)
+
+    def select(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, MemberBatch):
+            return tensor
+        return as_member_batch(members_first(members_first(tensor)[upload(torch.tensor(members), tensor.device)]))
+
+    return map_tensors(select, value)
+
+
+def filled_up(output: Any, members: Sequence[int], n: int) -> Any:
+    "The `output` of `members` as that of all `n`, where each of the others has a detached copy of the first one's."
+    places = dict.fromkeys(range(n), len(members)) | {member: at for at, member in enumerate(members)}
+    if isinstance(output, PerMember):
+        entries = [*output, map_tensors(lambda t: t.detach().clone(), output[0])]
+        return PerMember(entries[at] for at in places.values())
+
+    def fill(tensor: Tensor) -> Tensor:
+        rows, index = members_first(tensor), upload(torch.tensor(list(places.values())), tensor.device)
+        return members_first(torch.cat([rows, rows[:1].detach()]).index_select(0, index))
+
+    return map_tensors(fill, output)
 
 
 def stacked_if_tuple(value: Any) -> Any:

@@ -31,7 +31,7 @@ from fastsparana.ensemble.engine.backends import (
     run_recomputing_loop,
     run_vmap,
 )
-from fastsparana.ensemble.engine.batches import PerMember, leaves, plain, stacked_if_tuple
+from fastsparana.ensemble.engine.batches import PerMember, filled_up, leaves, of_members, plain, stacked_if_tuple
 from fastsparana.ensemble.engine.live import LiveRows
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
@@ -107,8 +107,8 @@ def _is_large_weight(stack: Tensor) -> bool:
 
 def _make_plan(slots: Slots, inputs: Inputs, weigh_cost: bool) -> Plan:
     "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching. Call it in `guarded`."
-    undo, own = slots.rollback(), member_inputs(slots, inputs)(0)
-    slots.put([tensor.detach()[0].requires_grad_(tensor.requires_grad) for tensor in slots.tensors])
+    undo, own = slots.rollback(), member_inputs(slots, inputs)(slots.members[0])
+    slots.put([stack.detach()[slots.members[0]].requires_grad_(stack.requires_grad) for stack in slots.tensors])
     try:
         with Tally() as tally:
             call_tree(slots, own)
@@ -196,7 +196,18 @@ class Runner:
         return None
 
     def __call__(self, model: StackedMembers, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return self.lending(model, partial(self._run, model, dict(enumerate(args)) | kwargs))
+        return self.lending(model, partial(self._run_some, model, dict(enumerate(args)) | kwargs))
+
+    def _run_some(self, model: StackedMembers, given: Inputs, slots: Slots) -> Any:
+        n = model.world_size
+        if model.running is not None:
+            slots.members = sorted(set(model.running))
+            if not slots.members or slots.members[0] < 0 or slots.members[-1] >= n:
+                raise ValueError(f"running is {model.running}, and must hold some of the members 0 to {n - 1}.")
+        if slots.all_run:
+            return self._run(model, given, slots)
+        own = {key: of_members(value, slots.members) for key, value in given.items()}
+        return filled_up(self._run(model, own, slots), slots.members, n)
 
     def _run(self, model: StackedMembers, given: Inputs, slots: Slots) -> Any:
         inputs = {key: stacked_if_tuple(value) for key, value in given.items()}

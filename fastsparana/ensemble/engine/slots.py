@@ -6,8 +6,8 @@
 __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/slots.ipynb #f1a9512e
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import copy
 from operator import is_
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
-from fastsparana.core.devices import RandomState
+from fastsparana.core.devices import RandomState, upload
 from fastsparana.core.members import module_tree
 from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes, set_attribute
 
@@ -71,6 +71,7 @@ class Slots:
     def __init__(self, model: nn.Module, attributes: list[Attributes] | None = None) -> None:
         self.model, self.root = model, module_tree(model)
         self.attributes = attributes or []  # for each member, those in which it differs from the tree
+        self.members: Sequence[int] = range(len(self.attributes))  # those that compute
         self.modules: dict[str, nn.Module] = dict(self.root.named_modules())
         self.snapshot = Snapshot(self.modules)
         self.tensors: list[Tensor] = []  # a tied tensor appears once
@@ -90,6 +91,22 @@ class Slots:
                     if registry is buffers:
                         self.buffers.add(position)
                     self._places.append((holder, name, position))
+
+    @property
+    def all_run(self) -> bool:
+        return len(self.members) == len(self.attributes)
+
+    @contextmanager
+    def running_stacks(self) -> Iterator[list[Tensor]]:
+        "`tensors` with the rows of the members that compute. What the block writes to the buffers among them is kept."
+        if self.all_run:
+            yield self.tensors
+            return
+        index = upload(torch.tensor(self.members), self.tensors[0].device)
+        stacks = [stack.index_select(0, index.to(stack.device)) for stack in self.tensors]
+        yield stacks
+        for at in self.buffers:
+            self.tensors[at].data.index_copy_(0, index.to(stacks[at].device), stacks[at].detach())
 
     def put(self, tensors: Sequence[Tensor]) -> None:
         "Let the tree hold `tensors` in place of its own. Call this inside `guarded`."

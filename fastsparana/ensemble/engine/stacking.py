@@ -81,7 +81,7 @@ def copy_with(model: nn.Module, data_for: Callable[[str, Tensor], Tensor]) -> nn
     return copy
 
 # %% ../../../nbs/api/ensemble/engine/stacking.ipynb #22075ef4
-def _alike(a: Any, b: Any, paths: dict[int, str], depth: int = 6) -> bool:
+def alike(a: Any, b: Any, paths: dict[int, str], depth: int = 6) -> bool:
     "Whether two members' attributes mean the same. `paths` names the members' own modules and tensors."
     if id(a) in paths or id(b) in paths:
         return paths.get(id(a)) == paths.get(id(b))
@@ -94,11 +94,11 @@ def _alike(a: Any, b: Any, paths: dict[int, str], depth: int = 6) -> bool:
     if isinstance(a, np.ndarray):
         return np.array_equal(a, b)
     if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(_alike(x, y, paths, depth - 1) for x, y in zip(a, b, strict=True))
+        return len(a) == len(b) and all(alike(x, y, paths, depth - 1) for x, y in zip(a, b, strict=True))
     if isinstance(a, dict):
-        return _alike(list(a.values()), list(b.values()), paths, depth)
+        return alike(list(a.values()), list(b.values()), paths, depth)
     parts = _parts(a)
-    return bool(a == b) if parts is None else _alike(parts, _parts(b), paths, depth)
+    return bool(a == b) if parts is None else alike(parts, _parts(b), paths, depth)
 
 
 def _parts(value: Any) -> list[Any] | None:
@@ -137,7 +137,7 @@ def _differing_attributes(members: Sequence[nn.Module], stacked: nn.Module) -> l
         for member in members
     ]
     keys = {key for each in found for key in each}
-    differing = {key for key in keys if not all(_alike(found[0].get(key), each.get(key), paths) for each in found[1:])}
+    differing = {key for key in keys if not all(alike(found[0].get(key), each.get(key), paths) for each in found[1:])}
     targets = _places(stacked)
     kept = [{key: each[key] for key in differing & each.keys()} for each in found]
     return [_moved(each, own, targets) for each, own in zip(kept, own_paths, strict=True)]

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastai import optimizer as rules
@@ -20,7 +20,7 @@ from torch import Tensor
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import upload
 from fastsparana.core.members import per_member
-from fastsparana.core.optimizer_state import optimized_parameters, parameter_state
+from fastsparana.core.optimizer_state import innermost, optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
@@ -103,10 +103,10 @@ _PROPORTIONAL = (
     *(rules.sgd_step, rules.momentum_step, rules.rms_prop_step),
     *(rules.adam_step, rules.radam_step, rules.qhadam_step),
 )
+_DECAYS = {rules.weight_decay: _weight_decay, rules.l2_reg: _l2_reg}
 _COUPLING = {rules.lamb_step: _lamb_step, rules.larc_layer_lr: _larc_layer_lr, rules.larc_step: _larc_step}
 _BATCHED: dict[Any, Any] = {
-    rules.weight_decay: _weight_decay,
-    rules.l2_reg: _l2_reg,
+    **_DECAYS,
     **{rule: rule for rule in _STATISTICS},
     **{rule: partial(_scaled, rule) for rule in _PROPORTIONAL},
     **_COUPLING,
@@ -123,12 +123,23 @@ def _with_gradients(opt: Any) -> Iterator[tuple[Any, dict[str, Any], dict[str, A
         yield from ((p, opt.state.setdefault(p, {}), hypers) for p in group if p.grad is not None)
 
 
+def _on_stacks(rule: Any) -> Any:
+    "The form of a fastai stepper that takes a stack, with `lr` and `wd` as tensors that broadcast to it, if it has one."
+    return getattr(rule, "on_stacks", None) or _BATCHED.get(rule)
+
+
+def _rule_and_keywords(stepper: Any) -> tuple[Any, dict[str, Any]]:
+    if not isinstance(stepper, partial):
+        return stepper, {}
+    return stepper if hasattr(stepper, "on_stacks") else stepper.func, stepper.keywords
+
+
 def _step_batched(opt: Any, steps: list[tuple[Any, dict[str, Any]]], sweep: Sweep) -> None:
     for p, state, hypers in _with_gradients(opt):
         lr, wd = sweep.of(hypers, p)
         own_hypers = hypers | {"lr": per_member(lr, p), "wd": per_member(wd, p)}
         for rule, keywords in steps:
-            new = _BATCHED[rule](p, **(keywords | state | own_hypers))
+            new = _on_stacks(rule)(p, **(keywords | state | own_hypers))
             state.update(new or {})
         state.pop("local_lr", None)
 
@@ -144,13 +155,14 @@ def _fused_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: int, d
     torch_internals.fused_adamw_(*lists, [], steps, **options, amsgrad=False, maximize=False)
 
 
-def _members_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: Any, decays: bool, sweep: Sweep) -> None:
+def _members_adamw(
+    lists: list[list[Tensor]], hypers: dict[str, Any], step: Any, decays: bool, lr: Tensor, wd: Tensor
+) -> None:
     stacks, gradients, averages, squares = lists
     mom, sqr_mom = float(hypers["mom"]), float(hypers["sqr_mom"])
     torch_internals.foreach_lerp_(averages, gradients, 1 - mom)
     torch_internals.foreach_mul_(squares, sqr_mom)
     torch_internals.foreach_addcmul_(squares, gradients, gradients, 1 - sqr_mom)
-    lr, wd = sweep.of(hypers, stacks[0])
     correction = (1 - sqr_mom**step) ** 0.5
     vectors = 1 - lr * wd, -lr * (correction / (1 - mom**step)), torch.ones_like(lr) * (hypers["eps"] * correction)
     shaped = {like.ndim: like for like in stacks}
@@ -159,6 +171,15 @@ def _members_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: Any,
         decay, rate, eps = factors[stack.ndim]
         divisor = square.sqrt().add_(eps)
         (stack.mul_(decay) if decays else stack).addcmul_(torch.div(average, divisor, out=divisor), rate)
+
+
+@torch.no_grad()
+def adamw_on_stacks(p: Any, lr: Tensor, wd: Tensor, step: int = 0, do_wd: bool = True, **state: Any) -> dict[str, Any]:
+    "Take fastai's Adam step, with decoupled decay, on the stack `p`, and return its new state. It is an `on_stacks`."
+    moments = {name: state[name].to(p.device) if name in state else torch.zeros_like(p.data) for name in _MOMENTS}
+    lists = [[each] for each in (p.data, p.grad, *moments.values())]
+    _members_adamw(lists, state, step + 1, do_wd, lr.flatten(), wd.flatten())
+    return moments | {"step": step + 1}
 
 
 def _count_skips(state: dict[str, Any], skipping: Collection[int], n: int) -> None:
@@ -189,7 +210,7 @@ def _step_adamw(opt: Any, sweep: Sweep, skipping: Collection[int]) -> None:
         if fuses and skipped is None and not sweep:
             _fused_adamw(lists, hypers, step, decays)
         else:
-            _members_adamw(lists, hypers, step, decays, sweep)
+            _members_adamw(lists, hypers, step, decays, *sweep.of(hypers, lists[0][0]))
 
 
 def _has_plain_state(opt: Any) -> bool:
@@ -230,7 +251,7 @@ def _row_and_state(p: Tensor, state: dict[str, Any], member: int) -> tuple[Tenso
 @contextmanager
 def optimizer_of_rows(opt: Any, rows: dict[Tensor, list[Tensor]], member: int) -> Iterator[None]:
     "In this block `opt` lists the `rows` of `member` in place of the stacks, with views of their state."
-    inner = _innermost(opt)
+    inner = innermost(opt)
     groups = [(group["params"], list(group["params"])) for group in inner.param_groups]
     own = {p: rows[p][member] for _, stacks in groups for p in stacks if p in rows}
     state = defaultdict(dict, {row: _row_and_state(p, inner.state.get(p, {}), member)[1] for p, row in own.items()})
@@ -244,10 +265,6 @@ def optimizer_of_rows(opt: Any, rows: dict[Tensor, list[Tensor]], member: int) -
         for held, stacks in groups:
             for at, p in enumerate(stacks):
                 held[at] = p
-
-
-def _innermost(opt: Any) -> Any:
-    return _innermost(opt.opt) if "opt" in vars(opt) else opt
 
 
 def _merge_states(p: Tensor, state: dict[str, Any], members: list[dict[str, Any]]) -> None:
@@ -266,9 +283,10 @@ def _merge_states(p: Tensor, state: dict[str, Any], members: list[dict[str, Any]
     state.update({_OTHER_STATE: others} if any(others) else {})
 
 
-def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
+def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep, own: Collection[Tensor]) -> None:
     is_torch = isinstance(opt, torch.optim.Optimizer)
-    groups, wd_key = opt.param_groups, "weight_decay" if is_torch else "wd"
+    groups = [group | {"params": [p for p in group["params"] if p in own]} for group in opt.param_groups]
+    wd_key = "weight_decay" if is_torch else "wd"
     if sweep.wds is not None and wd_key not in groups[0]:
         raise ValueError(f"wds gives each member a weight decay, and this {type(opt).__name__} has none.")
     stacks = [p for group in groups for p in group["params"]]
@@ -294,40 +312,74 @@ def _step_each_member(opt: Any, step: Callable[[], Any], sweep: Sweep) -> None:
         _merge_states(p, opt.state.setdefault(p, {}), states[p])
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #12c0fd1d
-def _step_members(opt: Any, step: Callable[[], Any], sweep: Sweep, skipping: Collection[int]) -> None:
+class _Part(NamedTuple):
+    stacks: Collection[Tensor]
+    sweep: Sweep
+    skipping: Collection[int]
+
+
+def _step_part(opt: Any, step: Callable[[], Any], part: _Part) -> None:
     is_fastai = getattr(step, "__func__", None) is rules.Optimizer.step
-    steps = [(cb.func, cb.keywords) if isinstance(cb, partial) else (cb, {}) for cb in opt.cbs] if is_fastai else []
-    if type(opt) in _ELEMENTWISE_TORCH and not sweep:
+    steps = [_rule_and_keywords(cb) for cb in opt.cbs] if is_fastai else []
+    if type(opt) in _ELEMENTWISE_TORCH and not part.sweep:
         step()
-    elif not steps or any(rule not in _BATCHED for rule, _ in steps):
-        _step_each_member(opt, step, sweep)
+    elif not steps or not all(_on_stacks(rule) for rule, _ in steps):
+        _step_each_member(opt, step, part.sweep, part.stacks)
     elif steps == _ADAMW and _has_plain_state(opt):
-        _step_adamw(opt, sweep, skipping)
-    elif sweep or any(rule in _COUPLING for rule, _ in steps):
-        _step_batched(opt, steps, sweep)
+        _step_adamw(opt, part.sweep, part.skipping)
+    elif part.sweep or any(rule not in (*_STATISTICS, *_PROPORTIONAL, *_DECAYS) for rule, _ in steps):
+        _step_batched(opt, steps, part.sweep)
     else:
         step()
 
 
-def _step_without(members: Sequence[int], opt: Any, step: Callable[[], Any]) -> None:
-    "Take `step`, and undo what it did to the weights and moments of `members`."
-    stacks = [
-        t.data for p in optimized_parameters(opt) for t in (p, *parameter_state(opt, p).values()) if _follows(t, p)
-    ]
-    index = upload(torch.tensor(members), stacks[0].device)
-    rows = [stack[index.to(stack.device)] for stack in stacks]
+@contextmanager
+def _without_gradients(parameters: Iterable[Tensor]) -> Iterator[None]:
+    gradients = {p: p.grad for p in parameters}
+    try:
+        for p in gradients:
+            p.grad = None
+        yield
+    finally:
+        for p, gradient in gradients.items():
+            p.grad = gradient
+
+
+def _step_parts(opt: Any, step: Callable[[], Any], parts: Sequence[_Part]) -> None:
+    "An optimizer passes over a parameter with no gradient, so each part steps while the others' are hidden."
+    everything = set(optimized_parameters(opt))
+    for part in parts:
+        if any(p in everything for p in part.stacks):
+            with _without_gradients(everything.difference(part.stacks)):
+                _step_part(opt, step, part)
+    if others := everything.difference(*(part.stacks for part in parts)):
+        with _without_gradients(everything - others):
+            step()
+
+
+def _step_without_skipped(parts: Sequence[_Part], opt: Any, step: Callable[[], Any]) -> None:
+    "Take `step`, and undo what it did to the weights and moments of the members that skip it."
+    kept = []
+    for stacks, _, skipping in parts:
+        for p in (p for p in stacks if skipping and p.grad is not None):
+            index = upload(torch.tensor(sorted(skipping)), p.device)
+            tensors = [t.data for t in (p, *parameter_state(opt, p).values()) if _follows(t, p)]
+            kept += [(t, index.to(t.device), t[index.to(t.device)]) for t in tensors]
     step()
-    for stack, before in zip(stacks, rows, strict=True):
-        stack[index.to(stack.device)] = before
+    for stack, index, before in kept:
+        stack[index] = before
 
 
 @contextmanager
-def stepping_members(opt: Any, sweep: Sweep, skipping: Sequence[int] = ()) -> Iterator[None]:
-    "In this block, `opt.step` does for each member, but for those in `skipping`, what it does for one model."
-    inner = _innermost(opt)
+def stepping_members(opt: Any, parts: Iterable[tuple[Iterable[Tensor], Sweep, Collection[int]]]) -> Iterator[None]:
+    """In this block, `opt.step` does for each member what it does for one model.
+
+    A part is the parameters of one ensemble, its `Sweep`, and those of its members that take no step.
+    """
+    inner = innermost(opt)
+    known = [_Part(set(stacks), sweep, set(skipping)) for stacks, sweep, skipping in parts]
     with ExitStack() as stack:
-        step = partial(_step_members, inner, inner.step, sweep, set(skipping))
-        stack.enter_context(override_attribute(inner, "step", step))
-        if skipping:
-            stack.enter_context(override_attribute(opt, "step", partial(_step_without, skipping, opt, opt.step)))
+        stack.enter_context(override_attribute(inner, "step", partial(_step_parts, inner, inner.step, known)))
+        if any(part.skipping for part in known):
+            stack.enter_context(override_attribute(opt, "step", partial(_step_without_skipped, known, opt, opt.step)))
         yield
