@@ -7,15 +7,16 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
            'DataParallelEnsembleModule', 'FGECallback', 'EMACallback', 'SWACallback', 'peak_memory', 'register_weights',
            'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'SparsityMetric',
-           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'SparseConv2d', 'SparseLayer',
-           'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty',
-           'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve',
-           'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores',
-           'SeparationCallback', 'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab',
-           'TreeCallback', 'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock',
-           'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner',
-           'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel',
-           'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
+           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse',
+           'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch',
+           'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve',
+           'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback',
+           'SETCallback', 'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback',
+           'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback', 'ChildSumCell', 'RNTNCell', 'RvNNCell',
+           'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees',
+           'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss',
+           'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors',
+           'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -58,6 +59,8 @@ from .sbp.report import measure_sbp
 from .sparse.convert import sparsify, to_dense, to_sparse
 from .sparse.layers import SparseConv2d, SparseLayer, SparseLinear
 from .sparse.patches import WeightPatch
+from .sparse.saving.checkpoints import hook_learner_load
+from .sparse.saving.files import load_sparse, save_sparse
 from .tree.callback import TreeCallback
 from .tree.files.formats import read_conllu, read_parent_trees, read_trees, write_trees
 from .tree.files.sst import read_sst
@@ -72,6 +75,8 @@ from .tree.network.model import TreeModel
 from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
 from .tree.tree import Tree
+
+hook_learner_load()
 
 # %% ../nbs/api/all.ipynb #e21fe916
 _all_ = [
@@ -105,6 +110,8 @@ _all_ = [
     "sparsify",
     "to_dense",
     "to_sparse",
+    "load_sparse",
+    "save_sparse",
     "SparseConv2d",
     "SparseLayer",
     "SparseLinear",

@@ -58,6 +58,9 @@ website:
         contents:
           - api/sparse/layers.ipynb
           - api/sparse/convert.ipynb
+          - api/sparse/more_layers.ipynb
+          - api/sparse/saving/files.ipynb
+          - api/sparse/saving/checkpoints.ipynb
           - api/pruning/scores.ipynb
           - api/pruning/prune.ipynb
           - api/pruning/callback.ipynb

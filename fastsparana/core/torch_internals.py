@@ -112,6 +112,7 @@ PARAMETERS, BUFFERS, MODULES = "_parameters", "_buffers", "_modules"
 FORWARD_HOOKS, FORWARD_PRE_HOOKS = "_forward_hooks", "_forward_pre_hooks"
 RECURRENT_WEIGHT_CACHES = ("_flat_weights", "_flat_weight_refs")
 RERUN_FUNCTION = "run_function"  # of the node that a re-entrant checkpoint puts in the graph
+STATE_METADATA = "_metadata"  # of a `state_dict`
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 
 # %% ../../nbs/api/core/torch_internals.ipynb #e1cccd40

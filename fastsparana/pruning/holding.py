@@ -38,7 +38,8 @@ class Coordinates:
     def indices(self, name: str) -> Tensor:
         layer = self.sparse[name]
         offsets = torch.arange(layer.n_members, device=layer.parameter.device)[:, None] * layer.size
-        return (layer.positions() + offsets).view_as(layer.parameter)
+        positions = layer.lines(1) * layer.matrix_shape[0] + layer.lines(0) if layer.transposed else layer.positions()
+        return (positions + offsets).view_as(layer.parameter)
 
     def subset(self, masks: Mapping[str, Tensor]) -> Subset:
         return {

@@ -21,7 +21,7 @@ from fastsparana.pruning.scores import Score, score_entries
 from fastsparana.sparse.layer_weights import LayerWeights, Target, all_layers, model_of, mover
 from fastsparana.sparse.masks import remove_mask
 from fastsparana.sparse.optimizers import editing, follow
-from fastsparana.sparse.pattern import PATTERN_KEYS, flat_positions, is_pattern
+from fastsparana.sparse.pattern import is_pattern, stored_positions
 from fastsparana.sparse.selection import Layers, Selection, Sparsity, layer_sparsities, ranked_layers
 from fastsparana.sparse.surgery import keep_only, mask_weights
 
@@ -78,9 +78,8 @@ def _earlier_entries(layer: LayerWeights, state: Mapping[str, Tensor], prefix: s
     header = state.get(prefix + "sparse_format")
     if header is None or not torch.equal(header.to(device), layer.module.sparse_format):
         return None
-    values, crow, col = (state[prefix + key].to(device) for key in ("values", *PATTERN_KEYS[:2]))
-    positions = layer.entries(flat_positions(crow, col, layer.matrix_shape[1]))
-    return mover(positions, layer.positions(), layer.parameter.shape)(values)
+    positions = layer.entries(stored_positions(state, prefix, layer.matrix_shape[1]).to(device))
+    return mover(positions, layer.positions(), layer.parameter.shape)(state[prefix + "values"].to(device))
 
 
 def rewind(edit: Edit, model: nn.Module, state: Mapping[str, Tensor]) -> None:

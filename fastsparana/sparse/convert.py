@@ -6,48 +6,19 @@
 __all__ = ['sparsify', 'to_sparse', 'to_dense']
 
 # %% ../../nbs/api/sparse/convert.ipynb #18a1fdc7
-from collections import Counter
+from collections.abc import Mapping
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastsparana.core.ranks import copy_from_first_replica_
 from fastsparana.sparse.layer_weights import LayerWeights, Target, all_layers, model_of
 from fastsparana.sparse.optimizers import editing
 from fastsparana.sparse.pattern import random_positions
 from fastsparana.sparse.selection import Layers, Selection, Sparsity, check_fraction, layer_sparsities, warn_of
-from fastsparana.sparse.surgery import make_dense, make_sparse, set_pattern
+from fastsparana.sparse.storage import obstacles, reason_to_stay, wants_bitmap
+from fastsparana.sparse.surgery import make_dense, make_sparse, quantize, refreezing, set_pattern
 
 # %% ../../nbs/api/sparse/convert.ipynb #0a1c1601
-def _obstacles(model: nn.Module, layers: list[LayerWeights]) -> dict[str, str]:
-    "By name, why each of the dense `layers` that has no sparse form has none."
-    uses = Counter(each for module in model.modules() for each in module.parameters(recurse=False))
-    return {layer.name: why for layer in layers if not layer.is_sparse and (why := _obstacle(layer, uses))}
-
-
-def _obstacle(layer: LayerWeights, uses: Counter[nn.Parameter]) -> str | None:
-    module = layer.module
-    kind = nn.Linear if isinstance(module, nn.Linear) else nn.Conv2d
-    if layer.is_computed:
-        return "its weight is computed from other parameters"
-    subclasses = [each for each in type(module).__mro__ if each not in kind.__mro__]
-    if not isinstance(module, kind) or any(not key.startswith("__") for each in subclasses for key in vars(each)):
-        return f"{type(module).__name__} has no sparse form"
-    if "forward" in vars(module):
-        return "its forward is replaced"
-    if layer.groups != 1:
-        return "it is a grouped convolution"
-    return "its weight is tied to another module's" if uses[layer.parameter] > 1 else None
-
-
-def _reason_to_stay(layer: LayerWeights, min_sparsity: float) -> str | None:
-    count = int(layer.present().sum(1).max())
-    if count == 0 and layer.mask is None:
-        return "it is all zeros but not pruned, and would have nothing to train"
-    if count > round((1 - min_sparsity) * layer.size):
-        return f"{1 - count / layer.size:.1%} sparse, below min_sparsity={min_sparsity}"
-    return None
-
-
 def _random_subsets(layer: LayerWeights, count: int) -> list[Tensor]:
     if not layer.is_sparse and layer.mask is None:
         return [random_positions(layer.matrix_shape, count).to(layer.parameter.device) for _ in range(layer.n_members)]
@@ -62,9 +33,12 @@ def sparsify(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     rescale: bool = True,  # Scale each neuron's weights by sqrt(old fan-in / new fan-in), which keeps its variance
 ) -> Target:
-    "Keep a random choice of the weights of each `nn.Linear` and `nn.Conv2d`, in sparse storage."
+    "Keep a random choice of the weights of each linear layer and convolution, in sparse storage."
     module, chosen = model_of(model), Selection(model, layers, "sparsify", embeddings=True)
-    staying = _obstacles(module, chosen.layers)
+    staying = obstacles(module, chosen.layers)
+    if layers is None and not isinstance(sparsity, Mapping):
+        tables = [layer.name for layer in chosen.layers if layer.kind == "embedding"]
+        staying = dict.fromkeys(tables, "an embedding: name it in layers= to include it") | staying
     if len(staying) == len(chosen.layers):
         raise ValueError(f"Nothing to sparsify: no layer has a sparse form. The reasons are {staying}.")
     targets = layer_sparsities([layer for layer in chosen.layers if layer.name not in staying], sparsity, distribution)
@@ -85,22 +59,30 @@ def sparsify(
 # %% ../../nbs/api/sparse/convert.ipynb #dd854f75
 def to_sparse(
     model: Target,  # A model or a Learner
-    min_sparsity: float = 0.7,  # Leave the layers that are less sparse than this dense
+    min_sparsity: float | None = None,  # Convert the layers that are this sparse; by default those that get faster
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     report: bool = True,  # Name the layers that stay dense, and why, in a warning
+    int8: bool = False,  # Round the weights of sparse linear layers to 8 bits, which freezes them
 ) -> Target:
-    "Store only the weights that are not zero, in each layer that is sparse enough to gain by it."
-    check_fraction("min_sparsity", min_sparsity)
-    chosen = Selection(model, layers, "convert", embeddings=True)
+    "Store only the weights that are not zero, in each layer that gains by it, in the storage that suits its sparsity."
+    if min_sparsity is not None:
+        check_fraction("min_sparsity", min_sparsity)
+    module, chosen = model_of(model), Selection(model, layers, "convert", embeddings=True)
+    if int8 and chosen.layers[0].members:
+        raise ValueError("An ensemble cannot have int8 values. Convert one member, or the members' average.")
     dense = [layer for layer in chosen.layers if not layer.is_sparse]
-    staying = {layer.name: why for layer in dense if (why := _reason_to_stay(layer, min_sparsity))}
-    staying |= _obstacles(model_of(model), dense)
+    staying = {layer.name: why for layer in dense if (why := reason_to_stay(layer, min_sparsity))}
+    staying |= obstacles(module, dense)
     if report:
         warn_of("to_sparse left {} layer(s) dense", staying | chosen.passed_over)
-    with editing(model) as edit:
-        for layer in dense:
-            if layer.name not in staying:
+    with refreezing(module), editing(model) as edit:
+        for layer in (each for each in chosen.layers if each.name not in staying):
+            if not layer.is_sparse:
                 make_sparse(edit, layer, layer.positions_of(layer.present()))
+            if int8 and layer.kind == "linear" and layer.parameter.is_floating_point():
+                quantize(edit, layer)
+            if (as_bitmap := wants_bitmap(layer, layer.module.nnz)) != layer.module.has_bitmap:
+                layer.module.store_columns(layer.module.col_indices, as_bitmap)
     return model
 
 # %% ../../nbs/api/sparse/convert.ipynb #2e8c994f
@@ -109,9 +91,9 @@ def to_dense(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     keep_pruned: bool = False,  # Hold the missing weights at zero in later training, as `prune` does
 ) -> Target:
-    "Turn each sparse layer into torch's own, with zeros for the weights that it lacks."
+    "Turn each sparse layer into the dense one that it was, with zeros for the weights that it lacks."
     found = all_layers(model_of(model)) if layers is None else Selection(model, layers, "convert").layers
-    with editing(model) as edit:
+    with refreezing(model_of(model)), editing(model) as edit:
         for layer in found:
             if layer.is_sparse:
                 make_dense(edit, layer, keep_pruned)

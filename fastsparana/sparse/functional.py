@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
@@ -18,6 +19,7 @@ from fastsparana.kernels.sparse import backends
 from fastsparana.sparse.operators import (
     batched_gradients,
     batched_product,
+    columns_operator,
     gradients_backward,
     gradients_operator,
     product_backward,
@@ -26,6 +28,7 @@ from fastsparana.sparse.operators import (
     save_gradients,
     save_product,
 )
+from fastsparana.sparse.pattern import flat_positions
 
 # %% ../../nbs/api/sparse/functional.ipynb #a254f269
 def _needs_operator(*tensors: Tensor | None) -> bool:
@@ -43,13 +46,57 @@ def _needs_operator(*tensors: Tensor | None) -> bool:
     return False
 
 
+def is_exporting_to_onnx() -> bool:
+    "Whether `torch.onnx.export` is tracing this call."
+    return bool(torch.compiler.is_compiling() or torch_internals.tracing_state()) and torch.onnx.is_in_onnx_export()
+
+
+def is_plain_inference(x: Tensor, *operands: Tensor | None) -> bool:
+    "Whether a kernel may serve a call unseen: no gradient is wanted, and nothing watches or changes torch's operations."
+    if torch.compiler.is_compiling() or type(x) is not Tensor or has_torch_function_variadic(x, *operands):
+        return False
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *operands)):
+        return False
+    return not (
+        torch_internals.functorch_transforms_active()
+        or torch.is_autocast_enabled("cpu")
+        or torch_internals.forward_ad_level(torch.autograd.forward_ad) >= 0
+        or _needs_operator(x, *operands)
+    )
+
+
+def bitmap_columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
+    "The `col` of a pattern of `nnz` weights that is stored as `bitmap`."
+    if is_exporting_to_onnx():
+        return backends.plain_columns(bitmap, nnz)
+    if torch.compiler.is_compiling() or torch_internals.functorch_transforms_active() or _needs_operator(bitmap):
+        return columns_operator(crow, bitmap, nnz)
+    return backends.columns(crow, bitmap, nnz)
+
+
+def densify(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Tensor:
+    "The dense tensor of `shape`, after any axis of members, differentiable in `values`."
+    positions, members = flat_positions(crow, col, math.prod(shape[1:])).to(values.device), values.shape[:-1]
+    return values.new_zeros(*members, math.prod(shape)).scatter(-1, positions, values).view(*members, *shape)
+
+
+def _dense_product(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: Any) -> Tensor:
+    "ONNX has no sparse product. Its runtimes build this weight once, when they load the file."
+    weight = densify(values, crow, col, (int(crow.shape[0]) - 1, int(x.shape[1]), *window[:2]))
+    return F.conv2d(x, weight, bias, window[2:4], window[4:6], window[6:]) if window else F.linear(x, weight, bias)
+
+
 def _product(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: Any) -> Tensor:
+    if is_exporting_to_onnx():
+        return _dense_product(x, values, crow, col, bias, window)
     if torch.compiler.is_compiling():
         return product_operator(x, values, crow, col, bias, window)
     if torch_internals.functorch_transforms_active():
         return _TransformedProduct.apply(x, values, crow, col, bias, window)
     if _needs_operator(x, values, col, bias):
         return product_operator(x, values, crow, col, bias, window)
+    if is_plain_inference(x, values, bias):
+        return backends.product(x, values, crow, col, bias, window)
     return _Product.apply(x, values, crow, col, bias, window)
 
 

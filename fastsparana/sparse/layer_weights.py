@@ -38,15 +38,18 @@ class LayerWeights(Weight):
         return getattr(self.holder, self.key)
 
     def entries(self, tensor: Tensor | None = None) -> Tensor:
-        "`tensor`, which is shaped as `parameter` and is by default that, with a row for each member. It may be a copy."
-        tensor = self.parameter.detach() if tensor is None else tensor
-        if self.transposed:
+        "`tensor`, shaped as `parameter` or the dense weight, with a row for each member. By default the weights, maybe copied."
+        if tensor is None:
+            tensor = (self.module.real_values() if self.is_sparse else self.parameter).detach()
+        if self.transposed and (not self.is_sparse or tensor.shape[len(self.members) :][-2:] == self.dense_shape):
             tensor = tensor.reshape(self.n_members * self.groups, -1, *self.dense_shape[1:]).transpose(1, 2)
         return tensor.reshape(self.n_members, tensor.numel() // self.n_members)
 
     def shaped(self, entries: Tensor) -> Tensor:
         "The inverse of `entries`."
-        if self.transposed:
+        if entries.is_floating_point() and not (self.parameter.is_floating_point() or self.parameter.is_complex()):
+            raise TypeError(f"Layer '{self.name}' has int8 values, which cannot be changed. Call to_dense first.")
+        if self.transposed and not self.is_sparse:
             n_in, n_out, *window = self.dense_shape
             entries = entries.reshape(-1, n_out, n_in // self.groups, *window).transpose(1, 2)
         return entries.reshape(self.parameter.shape)

@@ -89,14 +89,24 @@ def _save_mask(layer: nn.Module, state: Any, prefix: str, metadata: dict[str, An
     }
 
 
+def is_pruned_in(metadata: dict[str, Any], name: str) -> bool:
+    "Whether the parameter `name` had a mask when its layer wrote this `metadata` into a `state_dict`."
+    return name in metadata.get(_KEPT_ZEROS, {}) or (_WHOLE_MASK in metadata and name in ("weight", "values"))
+
+
+def loaded_mask(weight: Tensor, name: str, metadata: dict[str, Any]) -> Tensor:
+    "The mask of the parameter `name`, from its `weight` and its layer's `metadata` in a `state_dict`."
+    mask = mask_for(weight, metadata.get(_WHOLE_MASK)).contiguous()
+    if (zeros := metadata.get(_KEPT_ZEROS, {}).get(name)) is not None:
+        mask.view(-1)[zeros[zeros < mask.numel()].to(mask.device)] = True
+    return mask
+
+
 def _load_mask(layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     for name in _masked_names(layer):
         weight, current = state.get(prefix + name), getattr(layer, name)
         if isinstance(weight, Tensor) and weight.shape == current.shape:
-            mask = mask_for(weight.to(current.device), metadata.get(_WHOLE_MASK)).contiguous()
-            zeros = metadata.get(_KEPT_ZEROS, {}).get(name)
-            if zeros is not None:
-                mask.view(-1)[zeros[zeros < mask.numel()].to(mask.device)] = True
+            mask = loaded_mask(weight.to(current.device), name, metadata)
             with Edit(buffers := torch_internals.buffer_table(layer)) as edit:
                 buffers[mask_name(name)] = mask
                 if not metadata.get("assign_to_params_buffers"):  # or a Ctrl-C would leave old weights under this mask

@@ -33,6 +33,11 @@ def run_gradients(
     return dx, dv, db
 
 
+def run_columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
+    "What the operator `bitmap_columns` runs."
+    return backends.columns(crow, bitmap, nnz)
+
+
 def _product_shape(
     x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: Sequence[int]
 ) -> Tensor:
@@ -72,6 +77,11 @@ def _columns_of_one(joined: Tensor, size: int, window: Sequence[int]) -> int:
 
 def _split_members(tensor: Tensor, axis: int, size: int) -> Tensor:
     return tensor.unflatten(axis, (size, tensor.shape[axis] // size))
+
+
+def _batched_columns(info: Any, dims: Any, crow: Tensor, bitmap: Tensor, nnz: int) -> tuple[Tensor, int]:
+    crow, bitmap = _members_at(crow, dims[0], info.batch_size), _members_at(bitmap, dims[1], info.batch_size)
+    return columns_operator(crow, bitmap, nnz), 0
 
 
 def batched_product(product: Callable[..., Tensor], info: Any, dims: Any, *operands: Any) -> tuple[Tensor, int]:
@@ -139,6 +149,10 @@ def gradients_backward(
 # %% ../../nbs/api/sparse/operators.ipynb #5f1920c1
 product_operator = torch.library.custom_op("fastsparana::sparse_product", run_product, mutates_args=())
 gradients_operator = torch.library.custom_op("fastsparana::sparse_product_backward", run_gradients, mutates_args=())
+columns_operator = torch.library.custom_op("fastsparana::bitmap_columns", run_columns, mutates_args=())
+
+columns_operator.register_fake(lambda crow, bitmap, nnz: crow.new_empty((*crow.shape[:-1], nnz)))
+columns_operator.register_vmap(_batched_columns)
 
 product_operator.register_fake(_product_shape)
 product_operator.register_vmap(lambda *args: batched_product(product_operator, *args))

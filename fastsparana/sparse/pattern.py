@@ -11,10 +11,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from fastsparana.kernels.sparse.backends import bitmap_pitch, columns
+
 FORMAT = 1
-PATTERN_KEYS = ("crow_indices", "col_indices", "sparse_format")
+PATTERN_KEYS = ("crow_indices", "col_indices", "col_bitmap", "sparse_format")
 
 # %% ../../nbs/api/sparse/pattern.ipynb #edd2a6bb
 def index_dtype(n_columns: int, nnz: int) -> torch.dtype:
@@ -22,19 +25,48 @@ def index_dtype(n_columns: int, nnz: int) -> torch.dtype:
     return torch.int32 if max(n_columns, nnz) < 2**31 else torch.int64
 
 
+def row_indices(crow: Tensor, nnz: int) -> Tensor:
+    "The int64 row of each entry. Leading axes are an ensemble's members."
+    starts = crow[..., 1:-1].long()
+    return (
+        starts.new_zeros((*crow.shape[:-1], nnz + 1))
+        .scatter_add(-1, starts, torch.ones_like(starts))
+        .cumsum(-1)[..., :-1]
+    )
+
+
 def flat_positions(crow: Tensor, col: Tensor, n_columns: int) -> Tensor:
-    "The sorted int64 `row * n_columns + column` of each entry. Leading axes are an ensemble's members."
-    entries = torch.arange(col.shape[-1], dtype=crow.dtype, device=col.device).expand(*crow.shape[:-1], -1)
-    rows = torch.searchsorted(crow[..., 1:].contiguous(), entries.contiguous(), right=True)
-    return rows * n_columns + col
+    "The sorted int64 `row * n_columns + column` of each entry."
+    return row_indices(crow, col.shape[-1]) * n_columns + col
 
 
 def pattern_from_positions(positions: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     "The `(crow, col)` of a matrix of `shape` with entries at the sorted, distinct, flat `positions`."
     n_rows, n_columns = shape
     dtype = index_dtype(n_columns, positions.shape[-1])
-    row_starts = (torch.arange(n_rows + 1, device=positions.device) * n_columns).repeat(*positions.shape[:-1], 1)
-    return torch.searchsorted(positions.contiguous(), row_starts).to(dtype), (positions % max(n_columns, 1)).to(dtype)
+    firsts = (torch.arange(n_rows + 1, device=positions.device) * n_columns).repeat(*positions.shape[:-1], 1)
+    return torch.searchsorted(positions.contiguous(), firsts).to(dtype), (positions % max(n_columns, 1)).to(dtype)
+
+# %% ../../nbs/api/sparse/pattern.ipynb #3656c865
+def bitmap_of(crow: Tensor, col: Tensor, n_columns: int) -> Tensor:
+    "The pattern as uint8 with a row for each of the matrix's, in which bit `c % 8` of byte `c // 8` marks column `c`."
+    members, n_rows, pitch = crow.shape[:-1], crow.shape[-1] - 1, bitmap_pitch(n_columns)
+    bitmap = torch.zeros(*members, n_rows * pitch, dtype=torch.int32, device=col.device)
+    bitmap.scatter_add_(-1, flat_positions(crow, col >> 3, pitch), 1 << (col & 7).int())
+    return bitmap.to(torch.uint8).view(*members, n_rows, pitch)
+
+
+def row_counts(bitmap: Tensor) -> Tensor:
+    "The number of set bits in each row of `bitmap`."
+    pairs = bitmap - (bitmap >> 1 & 0x55)
+    nibbles = (pairs & 0x33) + (pairs >> 2 & 0x33)
+    return (nibbles + (nibbles >> 4) & 0x0F).sum(-1, dtype=torch.int32)
+
+
+def row_starts(bitmap: Tensor, n_columns: int) -> Tensor:
+    "The `crow` of the pattern `bitmap`."
+    crow = F.pad(row_counts(bitmap).cumsum(-1), (1, 0))
+    return crow.to(index_dtype(n_columns, int(crow.max())))
 
 # %% ../../nbs/api/sparse/pattern.ipynb #ca6dda56
 def _free_positions(ranks: Tensor, taken: Tensor) -> Tensor:
@@ -81,29 +113,59 @@ def check_pattern(crow: Tensor, col: Tensor, shape: Sequence[int]) -> None:
     if (flat_positions(crow, col, n_columns).diff() <= 0).any():
         raise ValueError("col_indices is out of order: the columns of each row must rise, with no repeat.")
 
+
+def check_bitmap(crow: Tensor, bitmap: Tensor, shape: Sequence[int]) -> None:
+    "Raise a `ValueError` unless `crow` and `bitmap` are a pattern of `shape`."
+    (n_rows, n_columns), pitch = shape, bitmap_pitch(shape[1])
+    if bitmap.dtype != torch.uint8 or bitmap.shape != (n_rows, pitch):
+        raise ValueError(
+            f"col_bitmap must be uint8 of shape {(n_rows, pitch)}, not {bitmap.dtype} {tuple(bitmap.shape)}."
+        )
+    if bitmap[:, (n_columns + 7) // 8 :].any() or (
+        n_columns % 8 and (bitmap[:, n_columns // 8] >> n_columns % 8).any()
+    ):
+        raise ValueError(f"col_bitmap is out of range: the matrix has {n_columns} columns.")
+    if crow.dtype not in (torch.int32, torch.int64) or not torch.equal(
+        crow.long(), row_starts(bitmap, n_columns).long()
+    ):
+        raise ValueError("crow_indices does not count the bits of col_bitmap.")
+
 # %% ../../nbs/api/sparse/pattern.ipynb #cbda7bc6
 def is_pattern(key: str) -> bool:
     "Whether a `state_dict`'s `key` is part of a sparse layer's pattern."
     return key.rpartition(".")[2] in PATTERN_KEYS
 
 
-def check_checkpoint(stored: Mapping[str, Any], dense_shape: tuple[int, ...], members: tuple[int, ...]) -> None:
+def stored_positions(state: Mapping[str, Tensor], prefix: str, n_columns: int) -> Tensor:
+    "The `flat_positions` of the sparse layer whose keys in `state` start with `prefix`."
+    crow, col = state[prefix + "crow_indices"], state.get(prefix + "col_indices")
+    if col is None:
+        col = columns(crow, state[prefix + "col_bitmap"], state[prefix + "values"].shape[-1])
+    return flat_positions(crow, col, n_columns)
+
+
+def check_checkpoint(
+    stored: Mapping[str, Any], dense_shape: tuple[int, ...], matrix_shape: tuple[int, int], members: tuple[int, ...]
+) -> None:
     "Raise a `ValueError` unless `stored` is the state of a sparse layer, with the leading axes `members`."
-    for key in ("values", *PATTERN_KEYS):
+    has_bitmap = "col_bitmap" in stored
+    keys = ("values", "sparse_format", "crow_indices", "col_bitmap" if has_bitmap else "col_indices")
+    for key in keys:
         if not isinstance(stored.get(key), Tensor):
             raise ValueError(f"it has no tensor {key}, and values and pattern load only together.")
-        if stored[key].ndim != len(members) + 1 or stored[key].shape[:-1] != members:
+        if stored[key].ndim != len(members) + 1 + (key == "col_bitmap") or stored[key].shape[: len(members)] != members:
             raise ValueError(f"{key} has shape {tuple(stored[key].shape)}, and the layer needs leading axes {members}.")
-    values, crows, cols, headers = (stored[key] for key in ("values", *PATTERN_KEYS))
-    for header, crow, col in zip(*(torch.atleast_2d(each) for each in (headers, crows, cols)), strict=True):
+    for values, header, crow, pattern in zip(*(stored[key] if members else [stored[key]] for key in keys), strict=True):
         version, *shape = header.tolist() or [None]
         if version != FORMAT:
             raise ValueError(f"it is in sparse format {version}, and this fastsparana reads format {FORMAT}.")
         if tuple(shape) != dense_shape:
             raise ValueError(f"it holds a weight of shape {tuple(shape)}, and the layer's is {dense_shape}.")
-        check_pattern(crow, col, (dense_shape[0], math.prod(dense_shape[1:])))
-    if values.shape != cols.shape:
-        raise ValueError(f"it has {values.shape[-1]} values for {cols.shape[-1]} positions.")
-    bias_shape = (*members, dense_shape[0])
-    if "bias" in stored and getattr(stored["bias"], "shape", None) != bias_shape:
-        raise ValueError(f"its bias is not a tensor of shape {bias_shape}.")
+        (check_bitmap if has_bitmap else check_pattern)(crow, pattern, matrix_shape)
+        if len(values) != int(crow[-1]):
+            raise ValueError(f"it has {len(values)} values for {int(crow[-1])} positions.")
+    if stored["values"].is_floating_point() == ("scales" in stored):
+        raise ValueError("int8 values and their scales load only together.")
+    for key in stored.keys() & {"bias", "scales"}:
+        if getattr(stored[key], "shape", None) != (*members, matrix_shape[0]):
+            raise ValueError(f"its {key} is not a tensor of shape {(*members, matrix_shape[0])}.")

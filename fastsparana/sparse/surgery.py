@@ -7,7 +7,8 @@ __all__ = []
 
 # %% ../../nbs/api/sparse/surgery.ipynb #437997c0
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,11 +19,12 @@ from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit, rebind
 from fastsparana.core.optimizer_state import map_state
 from fastsparana.sparse.layer_weights import LayerWeights, Transform, mover
-from fastsparana.sparse.layers import SparseConv2d, SparseLinear
+from fastsparana.sparse.layers import SparseLayer, dense_weight
 from fastsparana.sparse.masks import remove_mask, set_mask
+from fastsparana.sparse.more_layers import sparse_form
 from fastsparana.sparse.optimizers import follow
-from fastsparana.sparse.pattern import pattern_from_positions
-from fastsparana.sparse.weight import densify, stored_entries
+from fastsparana.sparse.pattern import FORMAT, PATTERN_KEYS, pattern_from_positions, row_indices
+from fastsparana.sparse.weight import stored_entries
 
 # %% ../../nbs/api/sparse/surgery.ipynb #e9398beb
 def transform_parameter(edit: Edit, parameter: Tensor, transform: Transform) -> None:
@@ -106,35 +108,81 @@ def _become(module: nn.Module, shell: nn.Module, old_shell: nn.Module, old_name:
     remove_mask(module, old_name)
     for key in vars(old_shell).keys() - _MODULE_STATE:
         vars(module).pop(key, None)
-    for key, _ in old_shell.named_buffers():
-        delattr(module, key)
+    for key in (*PATTERN_KEYS, "scales") if isinstance(module, SparseLayer) else ():
+        torch_internals.buffer_table(module).pop(key, None)
     vars(module).update({key: value for key, value in vars(shell).items() if key not in _MODULE_STATE})
     parameters = torch_internals.parameter_table(module).items()
     vars(module)[torch_internals.PARAMETERS] = {name if key == old_name else key: each for key, each in parameters}
     module.__class__ = type(shell)
 
 
+def _become_sparse(layer: LayerWeights, shell: SparseLayer, crow: Tensor, col: Tensor) -> None:
+    module: Any = layer.module
+    _become(module, shell, shell.dense_shell(), "weight", "values")
+    module.register_buffer("crow_indices", crow)
+    module.col_indices = col
+    module.register_buffer(
+        "sparse_format", torch.tensor([FORMAT, *shell.dense_shape], device=col.device).repeat(*layer.members, 1)
+    )
+
+
 def make_sparse(edit: Edit, layer: LayerWeights, positions: Sequence[Tensor]) -> None:
     "Turn a dense layer into the sparse one that has each member's weights at its sorted `positions`."
-    module: Any = layer.module
-    shell = (SparseLinear if isinstance(module, nn.Linear) else SparseConv2d).empty_like(module)
+    shell = sparse_form(layer.module).empty_like(layer.module)
     table, real = _padded(layer, positions)
     crow, col = pattern_from_positions(table, shell.matrix_shape)
+    transposed = layer.transposed
     # The transform may wait long for an optimizer, so it holds the compact pattern and not the positions.
-    transform_parameter(edit, layer.parameter, partial(stored_entries, crow=crow, col=col))
-    _become(module, shell, shell.dense_shell(), "weight", "values")
-    header = shell.sparse_format.to(col.device).repeat(*layer.members, 1)
-    for name, buffer in {"crow_indices": crow, "col_indices": col, "sparse_format": header}.items():
-        module.register_buffer(name, buffer)
+    transform_parameter(
+        edit, layer.parameter, lambda dense: stored_entries(dense.mT if transposed else dense, crow, col)
+    )
+    _become_sparse(layer, shell, crow, col)
     _set_padding(edit, layer, real)
 
 
+def make_empty(edit: Edit, layer: LayerWeights) -> None:
+    "Turn a dense layer into a sparse one with no weights, to load into. Its dense weight is not read."
+    shell, parameter = sparse_form(layer.module).empty_like(layer.module), layer.parameter
+    crow = parameter.new_zeros((*layer.members, shell.matrix_shape[0] + 1), dtype=torch.int32)
+    follow(edit, parameter, None)
+    rebind(parameter, parameter.new_empty((*layer.members, 0)))
+    _become_sparse(layer, shell, crow, crow[..., :0])
+
+
 def make_dense(edit: Edit, layer: LayerWeights, masked: bool) -> None:
-    "Turn a sparse layer into torch's, with a mask of its pattern if `masked`."
+    "Turn a sparse layer into the dense one, with a mask of its pattern if `masked`."
     module = layer.module
-    scatter = partial(densify, crow=module.crow_indices, col=module.col_indices, shape=layer.dense_shape)
+    if not module.values.is_floating_point():
+        module.set_values(module.real_values())
+    layout = {"shape": layer.dense_shape, "transposed": module.transposed}
+    scatter = partial(dense_weight, crow=module.crow_indices, col=module.col_indices, **layout)
     mask, shell = scatter(layer.shaped(layer.kept())) if masked else None, module.dense_shell()
     transform_parameter(edit, layer.parameter, scatter)
     _become(module, shell, type(module).empty_like(shell), "values", "weight")
     if mask is not None:
         set_mask(module, "weight", mask)
+
+# %% ../../nbs/api/sparse/surgery.ipynb #cfea1a04
+def quantize(edit: Edit, layer: LayerWeights) -> None:
+    "Round a sparse layer's values to int8, in steps of 1/127 of the largest in each row."
+    module, values = layer.module, layer.entries()[0]
+    if not values.isfinite().all():
+        raise ValueError(f"Layer '{layer.name}' has weights that are not finite, which int8 cannot hold.")
+    rows = row_indices(module.crow_indices, len(values))
+    largest = values.new_zeros(layer.matrix_shape[0]).scatter_reduce_(0, rows, values.abs(), "amax")
+    scales = (largest / 127).clamp(min=torch.finfo(values.dtype).tiny)
+    remove_mask(module, "values")
+    follow(edit, layer.parameter, None)
+    module.set_values((values.float() / scales[rows]).round().clamp(-127, 127).to(torch.int8), scales)
+
+
+@contextmanager
+def refreezing(model: nn.Module) -> Iterator[None]:
+    "A block to put round an `Edit` that may freeze or thaw int8 values. If it fails, what trained before trains again."
+    trainable = {each: each.requires_grad for each in model.parameters()}
+    try:
+        yield
+    except BaseException:
+        for parameter, trained in trainable.items():
+            parameter.requires_grad = trained
+        raise

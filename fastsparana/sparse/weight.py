@@ -16,16 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
-from fastsparana.sparse.functional import sparse_linear
+from fastsparana.sparse.functional import densify, is_exporting_to_onnx, sparse_linear
 from fastsparana.sparse.pattern import flat_positions
 
 # %% ../../nbs/api/sparse/weight.ipynb #3db4d0ff
-def densify(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Tensor:
-    "The dense tensor of `shape`, after any axis of members, differentiable in `values`."
-    positions, members = flat_positions(crow, col, math.prod(shape[1:])).to(values.device), values.shape[:-1]
-    return values.new_zeros(*members, math.prod(shape)).scatter(-1, positions, values).view(*members, *shape)
-
-
 def stored_entries(dense: Tensor, crow: Tensor, col: Tensor) -> Tensor:
     "The inverse of `densify`."
     positions = flat_positions(crow, col, math.prod(dense.shape[col.ndim :])).to(dense.device)
@@ -46,6 +40,7 @@ _INITIALISERS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.unifo
 class _LazyWeight(Tensor):
     parts: tuple[Tensor, Tensor, Tensor]
     dense_shape: tuple[int, ...]
+    is_writable = True
 
     @staticmethod
     def __new__(cls: type["_LazyWeight"], values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Any:
@@ -69,11 +64,17 @@ class _LazyWeight(Tensor):
         if name in _METADATA or name == "requires_grad":
             with torch_internals.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if func in _INITIALISERS and (initialised := _initialise(func, *args, **kwargs)) is not None:
+        if (
+            func in _INITIALISERS
+            and (args[0] if args else kwargs["tensor"]).is_writable
+            and (initialised := _initialise(func, *args, **kwargs)) is not None
+        ):
             return initialised
         if name in ("data", "detach") and not is_setter:
             values, crow, col = args[0].parts
-            return cls(values.detach(), crow, col, args[0].dense_shape)
+            detached = cls(values.detach(), crow, col, args[0].dense_shape)
+            detached.is_writable = args[0].is_writable
+            return detached
         if func is F.linear and len(args) > 1 and _is_sparse_product(*args[:2]):
             return sparse_linear(args[0], *args[1].parts, *args[2:], **kwargs)
         if func is F.multi_head_attention_forward:  # Its body passes the weight on to F.linear.
@@ -150,6 +151,8 @@ def _store(weight: _LazyWeight, dense: Tensor) -> None:
     values, crow, col = weight.parts
     if dense.shape != weight.shape:
         raise RuntimeError(f"A sparse layer's `weight` has the shape {tuple(weight.shape)}, not {tuple(dense.shape)}.")
+    if not weight.is_writable:
+        raise RuntimeError("This sparse layer has int8 values, which cannot be changed. Call to_dense first.")
     stored = stored_entries(dense, crow, col)
     if stored.count_nonzero() != dense.count_nonzero():
         raise RuntimeError(
@@ -196,8 +199,10 @@ class _LinkToValues(torch.autograd.Function):
         return stored_entries(grad, *ctx.saved_tensors), None, None, None
 
 
-def lazy_weight(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -> Tensor:
-    "A tensor that stands for `densify(values, crow, col, shape)`."
-    if torch.compiler.is_compiling() or torch_internals.functorch_transforms_active():
+def lazy_weight(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...], writable: bool) -> Tensor:
+    "A tensor that stands for `densify(values, crow, col, shape)`. If it is `writable`, changes reach `values`."
+    if torch.compiler.is_compiling() or torch_internals.functorch_transforms_active() or is_exporting_to_onnx():
         return densify(values, crow, col, shape)
-    return _LinkToValues.apply(values, crow, col, shape)
+    weight = _LinkToValues.apply(values, crow, col, shape)
+    weight.is_writable = writable
+    return weight

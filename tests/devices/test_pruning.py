@@ -117,7 +117,7 @@ def test_shrinking_and_merging(device):
     results = []
     for learn in on_both(lambda: fs.prune(mlp(), 0.9, scope="layer"), device):
         learn.fit(1, 0.05)
-        merged = fs.merge_models([fs.to_sparse(learn), learn], "abs_contribution")
+        merged = fs.merge_models([fs.to_sparse(learn, 0.7), learn], "abs_contribution")
         fs.remove_dead_neurons(learn).fit(1, 0.05)
         results.append([*dense_weights(learn), *dense_weights(merged)])
     assert_close(*results, **CLOSE)

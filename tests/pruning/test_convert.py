@@ -166,7 +166,7 @@ def test_groups_and_freezing_carry_over(convert):
 def test_to_sparse_converts_what_gains_and_reports_the_rest():
     model = prune(mlp(), [0.9, 0.4, 0.8])
     with pytest.warns(UserWarning, match=r"1 layer\(s\) dense: '2' \(40.0% sparse"):
-        to_sparse(model)
+        to_sparse(model, 0.7)
     assert [type(each) for each in model[::2]] == [SparseLinear, nn.Linear, SparseLinear]
     with warnings.catch_warnings(action="error"):
         assert isinstance(to_sparse(model, min_sparsity=0.4)[2], SparseLinear)
@@ -180,7 +180,7 @@ class Doubled(nn.Linear):
 def test_layers_with_no_sparse_form_stay_dense():
     layers = {
         "grouped": nn.Conv2d(4, 4, 3, groups=2),
-        "one_d": nn.Conv1d(4, 4, 3),
+        "three_d": nn.Conv3d(4, 4, 3),
         "subclass": Doubled(4, 4),
         "tied": nn.Linear(4, 4),
         "normed": nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)),
@@ -199,7 +199,7 @@ def test_a_round_trip_keeps_hooks_and_shared_layers_and_leaves_no_trace():
     layer, calls = nn.Linear(6, 6), []
     layer.register_forward_hook(lambda *_: calls.append(1))
     model, attributes = nn.Sequential(layer, nn.ReLU(), layer), set(vars(layer))
-    to_sparse(prune(model, 0.8))(torch.randn(2, 6))
+    to_sparse(prune(model, 0.8), 0)(torch.randn(2, 6))
     assert len(calls) == 2
     assert model[0] is model[2]
     to_dense(model)

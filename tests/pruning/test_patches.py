@@ -122,8 +122,8 @@ def test_merging_by_each_models_own_data(how):
 @pytest.mark.parametrize("how", ["mean", "max"])
 def test_sparse_models_merge_by_coordinate(how):
     pruned = [prune(mlp(i), 0.75, scope="layer") for i in range(2)]
-    expected = weights(merge_models([to_dense(to_sparse(deepcopy(each))) for each in pruned], how=how))
-    for models in (pruned, [to_sparse(deepcopy(each)) for each in pruned]):
+    expected = weights(merge_models([to_dense(to_sparse(deepcopy(each), 0.7)) for each in pruned], how=how))
+    for models in (pruned, [to_sparse(deepcopy(each), 0.7) for each in pruned]):
         merged = merge_models(models, how=how)
         assert_close(weights(merged), expected)
         assert all(torch.equal(a != 0, b != 0) for a, b in zip(weights(tuned(merged, None)), expected, strict=True))

@@ -204,7 +204,7 @@ def test_the_same_learner_trains_on_after_to_sparse():
     learn.fit(2, 1e-2)
     x = torch.randn(5, 12)
     expected = learn.model(x)
-    assert_close(to_sparse(learn).model(x), expected)
+    assert_close(to_sparse(learn, 0.7).model(x), expected)
     before = flat(learn.model)
     learn.fit(2, 1e-2)
     assert torch.equal(flat(learn.model) != before, before != 0)

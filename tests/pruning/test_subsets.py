@@ -92,7 +92,7 @@ def test_a_share_of_what_is_left_and_across_a_change_of_storage():
     learn, subset = learner(prune(mlp(), 0.75, scope="layer")), TrainSubsetCallback(0.5, pick="bottom")
     first = changed_by(learn, subset)
     assert first.sum() == 76
-    assert torch.equal(changed_by(to_sparse(learn), subset), first)
+    assert torch.equal(changed_by(to_sparse(learn, 0.7), subset), first)
 
 
 def test_rigl_rewires_within_the_subset():

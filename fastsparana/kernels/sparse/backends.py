@@ -11,9 +11,9 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from .triton_support import triton_works
-
+from . import plain
 from .planes import output_size
+from .triton_support import triton_works
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _INT32_LIMIT = 2**31 - 1
@@ -98,6 +98,76 @@ def product(
     backend, dtype, matrix = _prepare(x, values, crow, col, window)
     operands = (_as(x, dtype), *matrix, None if bias is None else _as(bias, matrix[0].dtype))
     return _as(backend.conv2d(*operands, window) if window else backend.linear(*operands), x.dtype)
+
+
+def _is_ready(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()
+
+
+def bitmap_pitch(n_columns: int) -> int:
+    """The bytes in a row of a bitmap: whole words of 32 bits."""
+    return (n_columns + 31) // 32 * 4
+
+
+def direct_linear(
+    x: Tensor, values: Tensor, crow: Tensor, pattern: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor | None:
+    """The product with columns or a bitmap, if a CPU kernel can take the tensors just as they are, or else None."""
+    n_rows = crow.numel() - 1
+    if not (
+        x.dtype is torch.float32
+        and x.is_cpu
+        and not x.is_neg()
+        and 0 < x.numel() < _INT32_LIMIT
+        and _is_ready(values, torch.float32 if scales is None else torch.int8)
+        and _is_ready(crow, torch.int32)
+        and values.ndim == crow.ndim == 1
+        and n_rows > 0
+        and (bias is None or (_is_ready(bias, torch.float32) and bias.shape == (n_rows,)))
+        and (scales is None or (_is_ready(scales, torch.float32) and scales.shape == (n_rows,)))
+    ):
+        return None
+    if scales is None and _is_ready(pattern, torch.int32) and pattern.shape == values.shape:
+        return _load("cpu").linear(x.contiguous(), values, crow, pattern, bias)
+    if _is_ready(pattern, torch.uint8) and pattern.shape == (n_rows, bitmap_pitch(x.shape[-1])):
+        return _load("cpu").bitmap_linear(x.contiguous(), values, crow, pattern, bias, scales)
+    return None
+
+
+def direct_rows(ids: Tensor, values: Tensor, crow: Tensor, bitmap: Tensor, n_columns: int) -> Tensor | None:
+    """The dense rows `ids` of a matrix with a bitmap, if a CPU kernel can take the tensors as they are, or else None."""
+    is_ready = _is_ready(values, torch.float32) and _is_ready(crow, torch.int32) and _is_ready(bitmap, torch.uint8)
+    if (
+        is_ready
+        and ids.is_cpu
+        and ids.dtype is torch.int64
+        and bitmap.shape == (crow.numel() - 1, bitmap_pitch(n_columns))
+    ):
+        return _load("cpu").rows(ids.contiguous(), values, crow, bitmap, n_columns)
+    return None
+
+
+def plain_columns(bitmap: Tensor, nnz: int) -> Tensor:
+    """`columns` in operators that any device and ONNX have. It takes memory for each entry of the dense matrix."""
+    bits = plain.unpacked(bitmap).flatten(-2)
+    every_column = (torch.arange(bits.shape[-1], device=bits.device) % max(8 * bitmap.shape[-1], 1)).expand_as(bits)
+    slots = bits.cumsum(-1) * bits  # Slot 0 takes the entries that are absent.
+    return every_column.new_zeros((*bits.shape[:-1], nnz + 1)).scatter(-1, slots, every_column)[..., 1:]
+
+
+def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
+    """The columns of the `nnz` set bits of each matrix in `bitmap`, in the type of `crow`."""
+    if (
+        bitmap.dtype is not torch.uint8
+        or bitmap.shape[-1] % 4
+        or crow.shape != (*bitmap.shape[:-2], bitmap.shape[-2] + 1)
+    ):
+        raise ValueError(f"A {bitmap.dtype} bitmap of shape {tuple(bitmap.shape)} does not fit crow_indices.")
+    if not (bitmap.is_cpu and crow.is_cpu and crow.dtype is torch.int32):
+        return plain_columns(bitmap, nnz).to(crow.dtype).contiguous()
+    if bitmap.ndim > 2:
+        return torch.stack([columns(*member, nnz) for member in zip(crow, bitmap, strict=True)])
+    return _load("cpu").columns(crow.contiguous(), bitmap.contiguous(), nnz)
 
 
 def gradients(

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from . import cpu_bitmaps as bitmaps
 from . import cpu_products as products
 from . import cpu_tiles as tiles
 from .planes import Geometry, PlaneLayout, geometry_of, output_size
@@ -28,6 +29,7 @@ _PANEL = 32 * 1024  # the sums that are finished before the next ones start
 _PLANES = 2**17  # the planes that one thread works on at a time
 _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loading and storing the line's sums
 _FEW_SAMPLES = 2
+_FEW_FOR_BITMAPS = 8
 
 
 class _LinearPlan(NamedTuple):
@@ -85,8 +87,9 @@ def _check(valid: bool) -> None:
 
 
 def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None) -> Tensor:
-    (samples, n_columns), n_rows, nnz = x.shape, crow.numel() - 1, values.numel()
-    y = x.new_empty(samples, n_rows)
+    """The product, for samples along any number of leading axes."""
+    (*leading, n_columns), n_rows, nnz = x.shape, crow.numel() - 1, values.numel()
+    y, samples = x.new_empty((*leading, n_rows)), x.numel() // n_columns
     matrix = (crow.data_ptr(), col.data_ptr(), values.data_ptr(), _address(bias), nnz, n_rows, n_columns)
     operands = (*matrix, x.data_ptr(), y.data_ptr(), samples)
     if samples <= _FEW_SAMPLES:
@@ -97,6 +100,44 @@ def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | 
     _memory, buffers = scratch(parts * (n_columns + panel) * width, parts * (panel + 16))
     kernels = (products.row_products(width, False).address, tiles.transpose.address)
     _check(run(tiles.linear_forward, parts, *kernels, *operands, width, block, panel, *buffers))
+    return y
+
+
+def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
+    """The columns of the `nnz` set bits of `bitmap`."""
+    col, (n_rows, pitch) = crow.new_empty(nnz), bitmap.shape
+    operands = (crow.data_ptr(), bitmap.data_ptr(), pitch, n_rows, col.data_ptr(), nnz)
+    _check(run(bitmaps.unpack, threads_for(32 * n_rows * pitch), *operands))
+    return col
+
+
+def rows(ids: Tensor, values: Tensor, crow: Tensor, bitmap: Tensor, n_columns: int) -> Tensor | None:
+    """The dense rows `ids`, or None if one is out of range."""
+    out, count = values.new_empty((*ids.shape, n_columns)), ids.numel()
+    matrix = (crow.data_ptr(), bitmap.data_ptr(), *bitmap.shape, n_columns, values.data_ptr(), values.numel())
+    valid = run(
+        bitmaps.look_up_rows, threads_for(8 * count * n_columns), *matrix, ids.data_ptr(), count, out.data_ptr()
+    )
+    return out if valid else None
+
+
+def bitmap_linear(
+    x: Tensor, values: Tensor, crow: Tensor, bitmap: Tensor, bias: Tensor | None, scales: Tensor | None
+) -> Tensor:
+    """`linear` for a bitmap. With `scales`, the values are int8."""
+    (*leading, n_columns), (n_rows, pitch), nnz = x.shape, bitmap.shape, values.numel()
+    samples, parts = x.numel() // n_columns, threads_for(32 * n_rows * pitch)
+    if samples > _FEW_FOR_BITMAPS:
+        if scales is not None:
+            int8, values = values, x.new_empty(nnz)
+            operands = (crow.data_ptr(), int8.data_ptr(), scales.data_ptr(), n_rows, values.data_ptr(), nnz)
+            _check(run(bitmaps.dequantize, parts, *operands))
+        return linear(x, values, crow, columns(crow, bitmap, nnz), bias)
+    y, most = x.new_empty((*leading, n_rows)), 1 << (samples - 1).bit_length()
+    _memory, (inputs,) = scratch(parts * 8 * pitch * most)
+    matrix = (crow.data_ptr(), bitmap.data_ptr(), pitch, values.data_ptr(), _address(scales), _address(bias), nnz)
+    kernel = bitmaps.few_samples(most, int(scales is not None))
+    _check(run(kernel, parts, *matrix, n_rows, n_columns, x.data_ptr(), y.data_ptr(), samples, inputs))
     return y
 
 

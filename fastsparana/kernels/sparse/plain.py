@@ -13,6 +13,12 @@ from .planes import output_size
 _SLICE, _DEVICE_SLICE = 2**20, 2**25
 
 
+def unpacked(bitmap: Tensor) -> Tensor:
+    """The bits along the last axis of `bitmap`, lowest first, as int32."""
+    powers = torch.tensor([2**bit for bit in range(8)], dtype=torch.int32, device=bitmap.device)
+    return (bitmap.int()[..., None] // powers % 2).flatten(-2)
+
+
 def _slices(crow: Tensor, col: Tensor, samples: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Consecutive ranges of weights, with their rows and columns."""
     step = max((_SLICE if col.is_cpu else _DEVICE_SLICE) // max(samples, 1), 1)
