@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGradientsCallback', 'AvgWeightsCallback', 'DiLoCo',
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
-           'DataParallelEnsembleModule', 'FGECallback', 'EMACallback', 'SWACallback', 'peak_memory', 'register_weights',
-           'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp', 'SparsityMetric',
-           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse',
-           'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch',
-           'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve',
-           'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback',
-           'SETCallback', 'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback',
-           'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback', 'ChildSumCell', 'RNTNCell', 'RvNNCell',
-           'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees',
-           'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss',
-           'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors',
-           'read_word_vectors']
+           'DataParallelEnsembleModule', 'FGECallback', 'SelectMembersCallback', 'EMACallback', 'SWACallback',
+           'peak_memory', 'register_weights', 'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames',
+           'measure_sbp', 'SparsityMetric', 'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse',
+           'load_sparse', 'save_sparse', 'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models',
+           'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern',
+           'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros',
+           'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
+           'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
+           'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders',
+           'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args',
+           'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees',
+           'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -32,6 +32,7 @@ from .ensemble.module import DataParallelEnsembleModule
 from .ensemble.plain import member
 from .ensemble.plots import plot_members
 from .ensemble.results import member_history
+from .ensemble.selection import SelectMembersCallback
 from .ensemble.snapshots import FGECallback
 from .ensemble.training.loss import DPEMLoss, dpemloss
 from fastsparana.pruning.analysis.plots import (
@@ -95,6 +96,7 @@ _all_ = [
     "dpemloss",
     "DataParallelEnsembleModule",
     "FGECallback",
+    "SelectMembersCallback",
     "EMACallback",
     "SWACallback",
     "peak_memory",

@@ -38,6 +38,8 @@ website:
           - api/ensemble/data.ipynb
           - api/ensemble/callback.ipynb
           - api/ensemble/results.ipynb
+          - api/ensemble/folds.ipynb
+          - api/ensemble/selection.ipynb
           - api/ensemble/plain.ipynb
           - api/ensemble/plots.ipynb
           - api/ensemble/averaging.ipynb

@@ -35,11 +35,14 @@ from fastsparana.ensemble.engine.means import MemberMean
 from fastsparana.ensemble.module import NO_COMMON_START, DataParallelEnsembleModule
 from fastsparana.ensemble.plain import check_soup, uniform_soup
 from fastsparana.ensemble.ranks import from_every_rank
+from fastsparana.ensemble.shapes import ONE_SHAPE, MixedShapes
 from fastsparana.ensemble.training.scaling import scales_loss
 
 # %% ../../nbs/api/ensemble/averaging.ipynb #46a8a857
 class MemberAveraging(ScopedCallback):
     "What the callbacks that average members share: an implied `EnsembleCallback`, a common start, and ranks in step."
+
+    couples_members = True
 
     def __init__(self, sync_start: bool) -> None:
         self.sync_start = sync_start
@@ -70,6 +73,8 @@ class MemberAveraging(ScopedCallback):
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         model = ensemble_in(self.learn, type(self).__name__)
+        if isinstance(model, MixedShapes):
+            raise ValueError(f"{type(self).__name__} {ONE_SHAPE}")
         if self._ensemble is None:
             raise RuntimeError(f"{type(self).__name__} needs the EnsembleCallback that was removed from this Learner.")
         self._prepare(model)
@@ -98,7 +103,7 @@ class MemberAveraging(ScopedCallback):
     def _ranks_in_step(self) -> Iterator[None]:
         "Ranks that wait for each other must take as many steps."
         callback = self._ensemble
-        largest = 0 if callback.mode == "shared" else max(share.epoch_length for share in callback.shares())
+        largest = 0 if callback.mode == "shared" else max(share.epoch_length for share in callback.member_data().shares)
         with override_attribute(callback, "min_length", max(from_every_rank(largest))):
             steps = from_every_rank(len(callback.train_loader()))
             if len(set(steps)) > 1:
@@ -194,7 +199,7 @@ class AvgWeightsCallback(MemberAveraging):
     def _data_sizes(self, n: int) -> list[int]:
         callback, dataset = self._ensemble, self.learn.dls.train.dataset
         if callback.mode != "shared":
-            return [len(share.items) for share in callback.shares()]
+            return [len(share.items) for share in callback.member_data().shares]
         return [len(source) for source in dataset.sources] if isinstance(dataset, DPEMDataset) else [1] * n
 
     def before_train(self) -> None:

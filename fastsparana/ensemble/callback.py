@@ -8,59 +8,51 @@ __all__ = ['EnsembleCallback']
 # %% ../../nbs/api/ensemble/callback.ipynb #ada2f6b3
 import math
 import warnings
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from fastai.callback.core import CancelBatchException
-from fastai.callback.fp16 import MixedPrecision
-from fastai.callback.mixup import CutMix, MixHandler
+from fastai.callback.mixup import MixHandler
 from fastai.callback.schedule import ParamScheduler
-from fastai.callback.tracker import TrackerCallback
-from fastai.callback.training import GradientClip
 from fastai.losses import BaseLoss
 from fastai.optimizer import Optimizer
 from fastai.torch_core import default_device
-from fastcore.basics import PrettyString, noop
+from fastcore.basics import noop
 from torch import nn
 
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.learner.passes import in_side_pass
-from fastsparana.core.members import finite_members, module_tree
+from fastsparana.core.members import StackedMembers
+from fastsparana.core.optimizer_state import optimized_parameters
 from fastsparana.core.overrides import override_attribute
-from fastsparana.ensemble.engine.batches import (
-    MemberBatch,
-    as_member_batch,
-    check_count,
-    plain,
-    stacked_if_tuple,
-)
-from fastsparana.ensemble.module import DDP_REFUSAL, SAME_ON_ALL_RANKS, DataParallelEnsembleModule
+from fastsparana.ensemble.engine.batches import check_count, stacked_if_tuple
+from fastsparana.ensemble.methods import load_into_each, refuse_save_encoder, split_one_model, summary
+from fastsparana.ensemble.module import DDP_REFUSAL, SAME_ON_ALL_RANKS
+from fastsparana.ensemble.ranks import load_own_file
+from fastsparana.ensemble.shapes import ONE_SHAPE, MixedShapes, finite_in, parts_of, set_mixture, votes_of, within
+from fastsparana.ensemble.training.batched_events import batched_events
 from fastsparana.ensemble.training.copies import CallbackCopies, release_events
 from fastsparana.ensemble.training.current import CurrentBatch
-from fastsparana.ensemble.training.loaders import (
-    MODES,
-    MemberLoader,
-    Share,
-    as_fastai_loader,
-    fingerprint,
-    make_shares,
-    own_validation,
-)
+from fastsparana.ensemble.training.loaders import HeldOutLoader, SlicedLoader, is_sliceable
 from fastsparana.ensemble.training.loss import DPEMLoss, loss_of_one_model
-from fastsparana.ensemble.training.optimizer import Sweep, clip_each_member, stepping_members, zero_gradients
-from fastsparana.ensemble.training.records import MemberScores, RunningMean
+from fastsparana.ensemble.training.member_data import MemberData
+from fastsparana.ensemble.training.optimizer import Sweep, stepping_members, zero_gradients
+from fastsparana.ensemble.training.records import RunningMean, ValidationScores
 from fastsparana.ensemble.training.scaling import MemberScales
+from fastsparana.ensemble.training.shares import MODES
+from fastsparana.ensemble.training.splits import Splits, is_splitter
+from fastsparana.ensemble.training.trackers import MemberTrackers, check_trackers, couples_members
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3ec57112
-def ensemble_in(learn: Any, user: str) -> DataParallelEnsembleModule:
+def ensemble_in(learn: Any, user: str) -> Any:
     "The ensemble that `learn` trains, or an error that says that `user` needs one."
-    if not isinstance(learn.model, DataParallelEnsembleModule):
+    if not isinstance(learn.model, StackedMembers):
         raise TypeError(
             f"{user} needs an ensemble, and the model is a {type(learn.model).__name__}. "
             "Use ensemble_learner, or wrap the model in DataParallelEnsembleModule."
@@ -83,15 +75,6 @@ def check_length(values: Any, name: str, n: int) -> None:
         raise ValueError(f"{name} has {len(values)} entries, and the ensemble has {n} members.")
 
 
-def _summary(learn: Any) -> str:
-    model = learn.model
-    total = sum(p.numel() for p in model.parameters())
-    heading = f"An ensemble of {model.world_size} members, with {total:,} parameters in all. Each member:\n\n"
-    with override_attribute(model.runner, "last", model.runner.last):
-        table = type(learn).summary(learn)
-    return PrettyString(heading + table.replace(type(model).__name__, type(model.stacked).__name__, 1))
-
-
 def _peak_rate(learn: Any) -> float:
     "The highest rate of the last parameter group in the fit that is about to begin."
     schedules = [cb.scheds["lr"] for cb in learn.cbs if isinstance(cb, ParamScheduler) and "lr" in cb.scheds]
@@ -100,39 +83,9 @@ def _peak_rate(learn: Any) -> float:
     return max(float(np.ravel(schedules[-1](position / 100))[-1]) for position in range(101))
 
 
-def split_one_model(splitter: Callable[[nn.Module], Any], model: nn.Module) -> Any:
-    return splitter(module_tree(model))
-
-
-def _clip(callback: Any) -> None:
-    clip_each_member(callback.learn.model.parameters(), callback.max_norm, callback.norm_type)
-
-
-def _cut_mix(callback: Any) -> None:
-    learn, x = callback.learn, callback.learn.xb[0]
-    if isinstance(x, MemberBatch):
-        learn.xb = (plain(x).flatten(1, 2), *learn.xb[1:])
-    type(callback).before_batch(callback)
-    if isinstance(x, MemberBatch):
-        learn.xb = (as_member_batch(learn.xb[0].unflatten(1, x.shape[1:3])), *learn.xb[1:])
-
-
-@contextmanager
-def _batched_events(learn: Any, scales: MemberScales) -> Iterator[None]:
-    "These events of fastai's treat each member as if alone in one pass, which is faster than a copy for each."
-    batched: dict[Any, Any] = {
-        GradientClip.before_step: _clip,
-        MixedPrecision.before_step: scales.before_step,
-        MixedPrecision.after_step: scales.after_step,
-        CutMix.before_batch: _cut_mix,
-    }
-    with ExitStack() as stack:
-        for callback in learn.cbs:
-            for method, replacement in batched.items():
-                event = method.__name__
-                if getattr(type(callback), event, None) is method and event not in vars(callback):
-                    stack.enter_context(override_attribute(callback, event, partial(replacement, callback)))
-        yield
+def _take_the_same_step(model: Any) -> bool:
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    return all(torch.allclose(each, each[:1], rtol=1e-4, atol=1e-8) for each in gradients) and model.members_equal()
 
 # %% ../../nbs/api/ensemble/callback.ipynb #265de0a4
 class EnsembleCallback(ScopedCallback):
@@ -141,50 +94,56 @@ class EnsembleCallback(ScopedCallback):
     order, in_side_passes = orders.ENSEMBLE, True
     is_implied = False  # whether an averaging callback added it
     min_length = 0  # of an epoch, in items: the largest share on any rank
-    scores: MemberScores | None = None  # of the last validation
+    scores: ValidationScores | None = None  # of the last validation
+    settings: Sequence[dict[str, Any]] = ({},)  # of a grid, each for as many members in turn
+    were_built_alike = False  # whether the members are copies of one model, and have not taken a step since
+    trackers = MemberTrackers(0)  # of the running fit
+    _fit_data: MemberData | None = None
+    _running: tuple[int, ...] | None = None  # the members that take part in this pass, if not all do
 
     def __init__(
         self,
-        data: str | Sequence[Any] = "shared",  # "shuffle", "shard", "bootstrap", "kfold", or a source for each member
+        data: Any = "shared",  # "shuffle", "shard", "bootstrap", "kfold", a splitter, or a source for each member
         lrs: Sequence[float] | None = None,  # A learning rate for each member
         wds: Sequence[float] | None = None,  # A weight decay for each member
+        groups: Any = None,  # For a splitter: a column's name, a function of an item, or a value for each row
     ) -> None:
-        if data not in MODES if isinstance(data, str) else not isinstance(data, Sequence):
-            raise ValueError(f"data must be one of {MODES}, or a list with a source for each member, not {data!r}.")
-        self._data: Any = data if isinstance(data, str) else list(data)
-        self._lrs, self._wds = numbers_for_members(lrs, "lrs"), numbers_for_members(wds, "wds")
-        if self._lrs is not None and not self._lrs.any():
-            raise ValueError("At least one of lrs must be above 0.")
+        if data not in MODES if isinstance(data, str) else not (isinstance(data, Sequence) or is_splitter(data)):
+            raise ValueError(
+                f"data must be one of {MODES}, a scikit-learn splitter, or a list with a source for each member, "
+                f"not {data!r}."
+            )
+        if groups is not None and not is_splitter(data):
+            raise ValueError("groups needs a splitter that keeps them apart, such as data=GroupKFold(5).")
+        self._data: Any = data if isinstance(data, str) else Splits(data, groups) if is_splitter(data) else list(data)
+        self.set_sweep(lrs, wds)
         self._rate_factor = 1.0  # by which the last fit's own rate scaled `lrs`
         self._displaced: EnsembleCallback | None = None  # a Learner has one at a time
         self._epochs: list[tuple[int, dict[str, list[float]]]] = []
         self._reported: set[int] = set()
         self._train_loss = RunningMean()
-        self._sweep, self._scales = Sweep(), MemberScales(0)
+        self._sweeps, self._scales = list[Sweep](), MemberScales(0)
         self.batch, self.copies, self._is_fitting = CurrentBatch(), CallbackCopies(self), False
         self._prediction: Any = None
-        self._folds: int | None = None
-        self.own_valid: list[Any] | None = None  # each member's validation loader, where the sources are folds
 
     def __getstate__(self) -> dict[str, Any]:
         # An export holds no data, and nothing that belongs to one fit.
-        of_a_fit = {"scores", "_sweep", "_scales", "_prediction"}
+        of_a_fit = {"scores", "trackers", "_sweeps", "_scales", "_fit_data", "_running", "_counts"}
         state = {name: value for name, value in super().__getstate__().items() if name not in of_a_fit}
-        return state | {
-            "_data": self.mode,
-            "_prediction": None,
-            "own_valid": None,
-            "batch": CurrentBatch(),
-            "_is_fitting": False,
-        }
+        return state | {"_data": self.mode, "_prediction": None, "batch": CurrentBatch(), "_is_fitting": False}
 
     def on_join(self) -> None:
         learn, self._displaced = self.learn, ensemble_callback_of(self.learn)
         if self._displaced is not None:
             with override_attribute(self._displaced, "_displaced", None):
                 learn.remove_cb(self._displaced)
-        if isinstance(learn.model, DataParallelEnsembleModule):
+        if isinstance(learn.model, StackedMembers):
             self._adapt()
+            self.replace_on_learner("load", partial(load_own_file, learn, learn.load))
+            if hasattr(type(learn), "load_encoder"):
+                self.replace_on_learner("save_encoder", refuse_save_encoder)
+                for name in ("load_encoder", "load_pretrained"):
+                    self.replace_on_learner(name, partial(load_into_each, learn, name))
             if self._lrs is not None:
                 self.replace_on_learner("lr", self._lrs.max().item())
 
@@ -208,7 +167,7 @@ class EnsembleCallback(ScopedCallback):
         if not self.is_replacing("splitter"):
             self.replace_on_learner("splitter", partial(split_one_model, learn.splitter))
         if not self.is_replacing("summary"):
-            self.replace_on_learner("summary", partial(_summary, learn))
+            self.replace_on_learner("summary", partial(summary, learn))
         if not self.is_replacing("loss_not_reduced"):
             self.replace_on_learner("loss_not_reduced", self._loss_not_reduced)
         self.member_loss.of_mean = True
@@ -223,100 +182,118 @@ class EnsembleCallback(ScopedCallback):
 
     @property
     def mode(self) -> str | None:
-        "`data`, unless that is a list of sources."
+        "`data`, unless that is a splitter or a list of sources."
         return self._data if isinstance(self._data, str) else None
 
     @property
     def has_sources(self) -> bool:
         return isinstance(self._data, list)
 
-    def hyperparameters(self) -> dict[str, list[float]]:
-        "Each member's `lr` and `wd`, where they differ. The rates are the peaks of the last fit."
+    def hyperparameters(self) -> dict[str, list[Any]]:
+        "Each member's `lr`, `wd` and other settings, where they differ. The rates are the peaks of the last fit."
         found = {"lr": None if self._lrs is None else self._lrs * self._rate_factor, "wd": self._wds}
-        return {name: values.tolist() for name, values in found.items() if values is not None}
+        repeats = range(self.learn.model.world_size // len(self.settings))
+        grid = {name: [each[name] for each in self.settings for _ in repeats] for name in self.settings[0]}
+        return grid | {name: values.tolist() for name, values in found.items() if values is not None}
 
     def epoch_records(self) -> list[dict[str, Any]]:
         "For each epoch of the last fit, the members' settings, losses and metrics by name."
         members = {"member": range(self.learn.model.world_size)} | self.hyperparameters()
         return [{"epoch": epoch} | members | columns for epoch, columns in self._epochs]
 
-    def shares(self) -> list[Share]:
-        "The training items of each member."
-        if self._data is None:
-            raise ValueError("An export holds no sources. To train on, add EnsembleCallback(data=sources) again.")
-        (members, total), (seed, _) = self.learn.model.place_in_whole(), self.learn.model.data_position()
-        return make_shares(self._data, self.learn.dls.train, members, total, seed)
+    def member_data(self) -> MemberData:
+        "What each member trains on and is scored on."
+        known, learn = self._fit_data, self.learn
+        is_current = known is not None and known.dls is learn.dls and known.model is learn.model
+        return known if known and is_current else MemberData(learn, self._data, len(self.settings))
+
+    def default_size(self, dls: Any) -> int | None:
+        "The number of members for each setting that the arguments imply."
+        if isinstance(self._data, Splits):
+            return len(self._data.of(dls, 0))
+        return len(self._data) if self.has_sources else None
+
+    def set_sweep(self, lrs: Sequence[float] | None, wds: Sequence[float] | None) -> None:
+        self._lrs, self._wds = numbers_for_members(lrs, "lrs"), numbers_for_members(wds, "wds")
+        if self._lrs is not None and not self._lrs.any():
+            raise ValueError("At least one of lrs must be above 0.")
 
     def train_loader(self) -> Any:
         "The batches of the coming epoch."
-        if self._data == "shared":
-            return self.learn.dls.train
-        shares, model = self.shares(), self.learn.model
-        length = max(self.min_length, *(share.epoch_length for share in shares))
-        return MemberLoader(shares, model.place_in_whole()[0], length, *model.data_position())
+        return self.member_data().train_loader(self.min_length)
 
     def check_learner(self) -> None:
         if any(type(cb).__name__ == "DistributedTrainer" for cb in self.learn.cbs):
             raise RuntimeError(DDP_REFUSAL)
         n = ensemble_in(self.learn, "EnsembleCallback").world_size
-        check_length(self._data if self.has_sources else None, "data", n)
         check_length(self._lrs, "lrs", n)
         check_length(self._wds, "wds", n)
-        if self.has_sources and len(self.learn.dls.loaders) > 1:
-            self.own_valid = own_validation(self._data, self.shares(), as_fastai_loader(self.learn.dls.valid))
+        if isinstance(self.learn.model, MixedShapes) and (coupling := couples_members(self.learn)):
+            raise ValueError(f"{coupling[0]} {ONE_SHAPE}")
+        if self.has_sources:
+            check_length(self._data, "data", n // len(self.settings))
+            self.member_data().own_valid(0)  # refuses sources that would leak
 
-    def _check_trackers(self) -> None:
-        learn = self.learn
-        for tracker in (cb for cb in learn.cbs if isinstance(cb, TrackerCallback) and cb.monitor != "train_loss"):
-            is_watching = not getattr(tracker, "every_epoch", False) and not learn.recorder.train_metrics
-            if is_watching and isinstance(learn.dls.valid, Sized) and len(learn.dls.valid) == 0:
-                raise ValueError(f"{type(tracker).__name__} watches {tracker.monitor}, and dls.valid is empty.")
+    def taking_part(self, event: str) -> Sequence[int]:
+        "The members whose copies of a callback get `event`."
+        is_of_pass = not event.endswith(("fit", "epoch", "train", "validate", "create"))
+        chosen = self.running if is_of_pass else None if event.endswith("fit") else self._not_stopped()
+        return chosen or range(self.learn.model.world_size)
 
-    def _track_best_member(self, tracker: Any) -> None:
-        "In a sweep the mean says little, since one rate that is too high outweighs the rest."
-        recorder, values = self.learn.recorder, self._epochs[-1][1].get(tracker.monitor, ()) if self._epochs else ()
-        record = list(recorder.values[-1])
-        if finite := list(filter(math.isfinite, values)):
-            record[tracker.idx] = reduce(lambda best, each: each if tracker.comp(each, best) else best, finite)
-        with override_attribute(recorder, "values", [*recorder.values[:-1], record]):
-            type(tracker).after_epoch(tracker)
+    @property
+    def running(self) -> tuple[int, ...] | None:
+        "The members that take part in the present batch, unless all do."
+        loader = vars(self.learn).get("dl")
+        return loader.members if type(loader) is HeldOutLoader else self._running
+
+    def _not_stopped(self) -> tuple[int, ...] | None:
+        stopped = set(self.trackers.stopped)
+        return tuple(i for i in range(self.learn.model.world_size) if i not in stopped) if stopped else None
+
+    def _make_sweeps(self) -> None:
+        vectors = self.trackers.scales, self._wds
+        self._sweeps = [
+            Sweep(*(None if each is None else each[list(members)].tolist() for each in vectors))
+            for _, members in parts_of(self.learn.model)
+        ]
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
         learn, scales = self.learn, None
         self.check_learner()
         self._adapt()
-        n_batches = len(self.train_loader())
+        if set(optimized_parameters(learn.opt)).isdisjoint(learn.model.parameters()):
+            raise ValueError("The optimizer holds no weight of the ensemble. The splitter must use its argument.")
+        data = MemberData(learn, self._data, len(self.settings))
+        n_batches = len(data.train_loader(self.min_length))
         if in_lr_find(learn):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
-            self._check_trackers()
+            check_trackers(learn, not couples_members(learn) and data.lacks_validation and bool(data.validation_sets()))
             self._epochs, self._reported = [], set()
             if self._lrs is not None:
-                scales = (self._lrs / self._lrs.max()).tolist()
+                scales = self._lrs / self._lrs.max()
                 factor = _peak_rate(learn) / self._lrs.max().item()
                 self._rate_factor = 1.0 if math.isclose(factor, 1, rel_tol=1e-3) else factor
-        self._sweep = Sweep(scales, None if self._wds is None else self._wds.tolist())
-        self._folds = fingerprint(learn.dls.train) if self.mode == "kfold" else None
-        self._scales = MemberScales(learn.model.world_size)
-        learn.model.runner.forget_failures()
+        trackers, self._scales = MemberTrackers(learn.model.world_size, scales), MemberScales(learn.model.world_size)
+        for part, _ in parts_of(learn.model):
+            part.runner.forget_failures()
         try:
             self.copies.intercept(learn.cbs)
             with (
-                _batched_events(learn, self._scales),
+                batched_events(learn, self._scales),
+                trackers.applied(learn, scales is not None or self._wds is not None or len(self.settings) > 1),
+                override_attribute(self, "trackers", trackers),
+                override_attribute(self, "_fit_data", data),
                 override_attribute(self, "_is_fitting", True),
-                ExitStack() as stack,
             ):
-                for cb in learn.cbs if self._sweep and not learn.model.across_ranks else ():
-                    if isinstance(cb, TrackerCallback):
-                        stack.enter_context(override_attribute(cb, "after_epoch", partial(self._track_best_member, cb)))
                 yield
         finally:
             self._release()
             learn.loss_func = self.member_loss  # An interrupted MixUp leaves its own.
             if isinstance(mixer := getattr(self.member_loss.lossfn, "__self__", None), MixHandler):
                 self.member_loss.set_functions([mixer.old_lf])
-            self.batch, self._prediction = CurrentBatch(), None
+            self.batch, self._prediction, self._running = CurrentBatch(), None, None
 
     def before_fit(self) -> None:
         ensemble_in(self.learn, "EnsembleCallback")
@@ -329,14 +306,25 @@ class EnsembleCallback(ScopedCallback):
             self.member_loss.lossfn.to(getattr(self.learn.dls, "device", default_device()))
 
     def before_train(self) -> None:
+        learn, self._running = self.learn, self._not_stopped()
         self._train_loss, self.scores = RunningMean(), None
-        if not in_side_pass(self.learn):
-            if self.learn.model.copies_other_ranks and self.mode == "shared" and not self._sweep:
+        if not in_side_pass(learn):
+            self._make_sweeps()
+            if learn.model.copies_other_ranks and self.mode == "shared" and not any(self._sweeps):
                 raise ValueError(SAME_ON_ALL_RANKS)
-            self.learn.model.note_folds(self._folds)
-        if self._data != "shared" and (self._data is not None or not in_side_pass(self.learn)):
-            self.learn.dl = self.train_loader()
-            self.learn.model.count_data_epoch()
+            learn.model.note_folds(self.member_data().fingerprint)
+            set_mixture(learn.model, None, 1.0)  # They were chosen for other weights.
+        if self._data != "shared" and (self._data is not None or not in_side_pass(learn)):
+            learn.dl = self.train_loader()
+            learn.model.count_data_epoch()
+
+    @contextmanager
+    def during_train(self) -> Iterator[None]:
+        loader = self.learn.dl
+        with override_attribute(self.learn, "dl", SlicedLoader(loader)) if is_sliceable(loader) else nullcontext():
+            yield
+
+    during_validate = during_train
 
     def before_batch(self) -> None:
         learn = self.learn
@@ -345,7 +333,7 @@ class EnsembleCallback(ScopedCallback):
                 for value in values:
                     check_count(value, learn.model.world_size, what)
             learn.xb, learn.yb = (tuple(map(stacked_if_tuple, values)) for values in (learn.xb, learn.yb))
-        self.batch.losses = {}
+        self.batch.losses, self.batch.running = {}, self.running
         self.batch.note_markers(learn)
 
     @contextmanager
@@ -354,11 +342,15 @@ class EnsembleCallback(ScopedCallback):
         self.batch.mark_again(learn)
         with ExitStack() as stack:
             stack.push(self._record)
+            if (running := self.running) is not None and len(running) < model.world_size:
+                stack.enter_context(override_attribute(model, "running", running))
+                stack.enter_context(override_attribute(self.member_loss, "running", running))
             if self.copies.are_needed:
                 stack.enter_context(override_attribute(self.member_loss, "with_graphs", []))
             if learn.training and not in_side_pass(learn):
-                stack.enter_context(override_attribute(model.runner, "accumulate", True))
-                stack.callback(vars(model).pop, "skipping", None)
+                for part, _ in parts_of(model):
+                    stack.enter_context(override_attribute(part.runner, "accumulate", True))
+                stack.enter_context(override_attribute(model, "skipping", self.trackers.stopped))
                 if type(opt) is Optimizer:
                     stack.enter_context(override_attribute(opt, "zero_grad", partial(zero_gradients, opt)))
             yield
@@ -370,7 +362,7 @@ class EnsembleCallback(ScopedCallback):
         ):
             self.batch.note_losses(learn, self.member_loss)
         if not learn.training:
-            self.batch.show_one_model(learn, self.member_loss, self._alive)
+            self.batch.show_one_model(learn, self.member_loss, self._counts)
             return
         self._prediction = learn.pred
         if learn.metrics and getattr(vars(learn).get("recorder"), "train_metrics", False):
@@ -386,7 +378,7 @@ class EnsembleCallback(ScopedCallback):
         elif self.scores is not None and not self._gathering():
             pred, yb = self.batch.whole(learn, "pred"), self.batch.whole(learn, "yb")
             with override_attribute(learn, "pred", pred), override_attribute(learn, "yb", yb):
-                self.scores.add(learn, losses)
+                self.scores.add(learn, losses, self.running)
 
     def during_backward(self) -> AbstractContextManager[None]:
         return self._scales.applied(self.learn, self._prediction) if self._scales.differ_from_scaler else nullcontext()
@@ -394,23 +386,45 @@ class EnsembleCallback(ScopedCallback):
     def _gathering(self) -> bool:
         return "gather_preds" in vars(self.learn)
 
+    def after_backward(self) -> None:
+        if self.were_built_alike and not in_lr_find(learn := self.learn):
+            may_differ = any(self._sweeps) or self.copies.are_needed or len(self.settings) > 1
+            is_alone = not any(isinstance(cb, ScopedCallback) and cb is not self for cb in learn.cbs)
+            if is_alone and not may_differ and self.mode == "shared" and _take_the_same_step(learn.model):
+                learn.opt.zero_grad()
+                raise ValueError(
+                    "The members are identical and see the same batches, so they would stay identical. Let modelfn "
+                    'build a new model in each call, or pass data="shuffle".'
+                )
+            self.were_built_alike = False
+
     def during_step(self) -> AbstractContextManager[None]:
-        return stepping_members(
-            self.learn.opt, [(self.learn.model.parameters(), self._sweep, self.learn.model.skipping)]
-        )
+        model = self.learn.model
+        pairs = zip(parts_of(model), self._sweeps, strict=True)
+        parts = [(part.parameters(), sweep, within(members, model.skipping)) for (part, members), sweep in pairs]
+        return stepping_members(self.learn.opt, parts)
+
+    def _choose_validation(self) -> None:
+        "Give each member its own validation set if it has one, and rest the members that this pass has no use for."
+        learn, data, self._running = self.learn, self.member_data(), None
+        if in_side_pass(learn):
+            return
+        if self._gathering():
+            votes = votes_of(learn.model)
+            self._running = data.members_for(learn.dl) or (tuple(np.flatnonzero(votes).tolist()) if votes else None)
+        elif len(learn.dls.loaders) > 1 and learn.dl is learn.dls.valid:
+            self._running, stopped = self._not_stopped(), set(self.trackers.stopped)
+            sets = {tuple(i for i in own if i not in stopped): each for own, each in data.validation_sets().items()}
+            if sets := {members: each for members, each in sets.items() if members}:
+                learn.dl = HeldOutLoader(sets)
 
     def before_validate(self) -> None:
-        if (
-            self.own_valid
-            and self.learn.dl is self.learn.dls.valid
-            and not (self._gathering() or in_side_pass(self.learn))
-        ):
-            shares = [Share(loader, torch.arange(loader.n), False) for loader in self.own_valid]
-            self.learn.dl = MemberLoader(shares, range(len(shares)), max(each.n for each in self.own_valid), 0, 0)
-        self._alive = finite_members(list(self.learn.model.parameters()))
+        self._choose_validation()
+        alive, votes = finite_in(self.learn.model), votes_of(self.learn.model)
+        self._counts = alive if votes is None else alive * torch.tensor(votes).to(alive.device)
         if not self._gathering():
-            self.scores = MemberScores(self.learn, self._alive.tolist())
-        diverged = set((~self._alive).nonzero().flatten().tolist()) - self._reported
+            self.scores = ValidationScores(self.learn, alive.tolist())
+        diverged = set((~alive).nonzero().flatten().tolist()) - self._reported
         if diverged and not in_lr_find(self.learn):
             self._reported |= diverged
             names = ", ".join(f"member {self.learn.model.place_in_whole()[0][i]}" for i in sorted(diverged))
@@ -419,14 +433,26 @@ class EnsembleCallback(ScopedCallback):
     @contextmanager
     def during_epoch(self) -> Iterator[None]:
         yield
-        if not in_lr_find(self.learn):
-            columns = {"train_loss": self._train_loss.values(self.learn.model.world_size)}
-            self._epochs.append((self.learn.epoch, columns | (self.scores.columns() if self.scores else {})))
+        learn, trackers, self._running = self.learn, self.trackers, None
+        if not in_lr_find(learn):
+            trackers.hold_stopped(learn.model)
+            columns = {"train_loss": self._train_loss.values(learn.model.world_size)}
+            if trackers.lowers_rates:
+                scales = np.ones(trackers.n) if trackers.scales is None else trackers.scales
+                columns = {"lr": (scales * learn.opt.hypers[-1]["lr"]).tolist()} | columns
+            trackers.columns = columns | (self.scores.columns() if self.scores else {})
+            stopped = {"stopped": np.isin(range(trackers.n), trackers.stopped).tolist()} if trackers.stopped else {}
+            self._epochs.append((learn.epoch, trackers.columns | stopped))
+
+    def before_epoch(self) -> None:
+        self.trackers.columns = {}
 
     def after_fit(self) -> None:
+        self._running = None
         if self.member_loss is not None:
             self.member_loss.of_mean = True
 
 # %% ../../nbs/api/ensemble/callback.ipynb #3e32d79d
-def ensemble_callback_of(learn: Any) -> EnsembleCallback | None:
+def ensemble_callback_of(learn: Any) -> Any:
+    "The `EnsembleCallback` of `learn`, or None."
     return next((cb for cb in learn.cbs if isinstance(cb, EnsembleCallback)), None)

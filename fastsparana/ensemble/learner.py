@@ -8,6 +8,7 @@ __all__ = ['ensemble_learner']
 # %% ../../nbs/api/ensemble/learner.ipynb #c7d4542d
 import sys
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 from fastai.callback.rnn import RNNCallback
@@ -17,36 +18,77 @@ from fastai.losses import BaseLoss
 from fastcore.foundation import L
 from torch import nn
 
-import fastsparana.ensemble.plots  # noqa: F401  (adds the ensemble's methods to Learner)
+import fastsparana.ensemble.folds
+import fastsparana.ensemble.plots
+import fastsparana.ensemble.selection  # noqa: F401  (these add the ensemble's methods to Learner)
 from fastsparana.ensemble.callback import EnsembleCallback
+from fastsparana.ensemble.grid import OF_OPTIMIZER, MemberBuilder, for_table, grid_settings
 from fastsparana.ensemble.module import DataParallelEnsembleModule
+from fastsparana.ensemble.shapes import build_ensemble, parts_of
 
 # %% ../../nbs/api/ensemble/learner.ipynb #48c2ecf8
 def ensemble_learner(
     dls: DataLoaders,  # Data for one model
-    modelfn: Callable[[], nn.Module],  # Builds one member
-    n: int | None = None,  # Number of members: by default the length of `data`, `lrs` or `wds`, or else 8
-    data: str | Sequence[Any] = "shared",  # "shuffle", "shard", "bootstrap", "kfold", or a source for each member
+    modelfn: Callable[..., nn.Module | Learner],  # Builds one member, or a Learner for one on `dls`
+    n: int | None = None,  # Number of members, for each setting of a grid: by default what the other arguments imply
+    data: Any = "shared",  # "shuffle", "shard", "bootstrap", "kfold", a splitter, or a source for each member
     lrs: Sequence[float] | None = None,  # A learning rate for each member
     wds: Sequence[float] | None = None,  # A weight decay for each member
     backend: str = "auto",  # See `DataParallelEnsembleModule`
     cbs: Any = None,  # Further callbacks
     learner_cls: type[Learner] | None = None,  # A subclass of `Learner` to build; found for tables and texts
+    grid: Any = None,  # Lists of values to combine, under "lr", "wd" and the names of arguments of `modelfn`
+    groups: Any = None,  # For a splitter: a column's name, a function of an item, or a value for each row
     **kwargs: Any,  # Passed to `Learner`, and all written for one model
 ) -> Learner:
-    "A `Learner` for `n` models, each of which trains as it would alone."
+    "A `Learner` for many models, each of which trains as it would alone."
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"dls must be a DataLoaders, not a {type(dls).__name__}. Pass a list of sources as data=.")
-    if lrs is not None and "lr" in kwargs:
-        raise ValueError("Give either lr, for all members, or lrs, with a rate for each.")
-    callback = EnsembleCallback(data, lrs, wds)
-    if n is None:
-        n = next((len(each) for each in (data, lrs, wds) if each is not None and not isinstance(each, str)), 8)
-    model = DataParallelEnsembleModule(n, modelfn, backend)
-    learner_cls = learner_cls or _learner_class(dls, model.stacked, kwargs.get("loss_func"), cbs)
-    learn = learner_cls(dls, model, cbs=[callback, *L(cbs)], **kwargs)
+    if isinstance(modelfn, nn.Module | Learner) or not callable(modelfn):
+        raise TypeError(f"modelfn must be a function or class that builds a model, not a {type(modelfn).__name__}.")
+    settings, callback = grid_settings(grid, modelfn), EnsembleCallback(data, lrs, wds, groups)
+    if grid and (lrs is not None or wds is not None):
+        raise ValueError('With a grid, give the rates and decays as its "lr" and "wd", and not as lrs or wds.')
+    if "lr" in kwargs and (lrs is not None or "lr" in settings[0]):
+        raise ValueError("Give either lr, for all members, or lrs or a grid, with a rate for each.")
+    n = _members_for_each_setting(n, callback.default_size(dls), data, lrs if lrs is not None else wds, bool(grid))
+    builder = MemberBuilder(modelfn, dls)
+    builders = [builder.of(setting) for setting in settings]
+    model = (
+        DataParallelEnsembleModule(n, builders[0], backend)
+        if len(settings) == 1
+        else build_ensemble([each for each in builders for _ in range(n)], backend)
+    )
+
+    def sweep(name: str, given: Any) -> Any:
+        values = [each[name] for each in settings] if name in settings[0] else None
+        values = values or (None if name in kwargs else builder.sweep(name, builders))
+        return given if values is None else [each for each in values for _ in range(n)]
+
+    callback.set_sweep(sweep("lr", lrs), sweep("wd", wds))
+    callback.settings = [{k: for_table(v) for k, v in each.items() if k not in OF_OPTIMIZER} for each in settings]
+    callback.were_built_alike = builder.repeats_a_model and model.members_equal()
+    if builder.first is None:
+        learner_cls = learner_cls or _learner_class(dls, parts_of(model)[0][0].stacked, kwargs.get("loss_func"), cbs)
+        learn = learner_cls(dls, model, cbs=[callback, *L(cbs)], **kwargs)
+    else:
+        learn = builder.adopt(model, callback, cbs, kwargs | ({"learner_cls": learner_cls} if learner_cls else {}))
     callback.check_learner()
     return learn
+
+# %% ../../nbs/api/ensemble/learner.ipynb #dc6e6a58
+def _members_for_each_setting(n: Any, of_data: int | None, data: Any, sweep: Any, has_grid: bool) -> int:
+    if n is None and has_grid:
+        return of_data or {"shared": 1, "shuffle": 1}.get(data, 5)
+    if n is None:
+        return of_data if of_data is not None else 8 if sweep is None else len(sweep)
+    if not isinstance(n, Integral) or isinstance(n, bool) or n < 1:
+        raise ValueError(f"n is the number of members, a whole number of at least 1, not {n!r}.")
+    if of_data not in (None, n):
+        raise ValueError(
+            f"data has {of_data} entries, and the ensemble has {n} members{' for each setting' * has_grid}."
+        )
+    return int(n)
 
 # %% ../../nbs/api/ensemble/learner.ipynb #57a1cc57
 def _learner_class(dls: DataLoaders, model: nn.Module, loss_func: Any, cbs: Any) -> type[Learner]:

@@ -12,21 +12,23 @@ from io import IOBase
 from statistics import fmean
 from typing import Any
 
-import torch
 from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import SaveModelCallback
 from fastai.data.core import DataLoaders, TfmdLists
 from fastai.learner import Learner
 from fastcore.basics import patch
+from fastcore.foundation import L
 from torch import nn
 
 from fastsparana.averaging.batchnorm import recompute_batchnorm
 from fastsparana.core.learner.dispatch import ScopedCallback
 from fastsparana.core.learner.passes import side_scores
-from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in, split_one_model
+from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.data import DPEMDataset
 from fastsparana.ensemble.engine.stacking import detached_copy
+from fastsparana.ensemble.methods import split_one_model
 from fastsparana.ensemble.module import NO_COMMON_START
+from fastsparana.ensemble.shapes import ONE_SHAPE, MixedShapes
 from fastsparana.ensemble.training.loss import loss_of_one_model
 
 # %% ../../nbs/api/ensemble/plain.ipynb #d9f86823
@@ -59,27 +61,26 @@ def _plain_dls(dls: DataLoaders, members: Sequence[int]) -> DataLoaders:
 
 def _own_dls(dls: DataLoaders, callback: EnsembleCallback | None, members: Sequence[int]) -> DataLoaders:
     "`dls`, with the training items of a single member that has a source or a fold, so that it trains on without a leak."
-    if callback is None or len(members) > 1 or not (callback.has_sources or callback.mode == "kfold"):
+    if callback is None or len(members) > 1 or callback.mode in ("shared", "shuffle"):
         return dls
-    if callback.mode == "kfold" and not getattr(dls.train, "n", None):  # An export holds no data.
+    if not callback.has_sources and not getattr(dls.train, "n", None):  # An export holds no data.
         return dls
-    own, share = copy(dls), callback.shares()[members[0]]
-    has_all = callback.has_sources and torch.equal(share.items, torch.arange(share.loader.n))
-    own.loaders = [share.loader if has_all else share.plain_loader(), *dls.loaders[1:]]
-    if callback.own_valid:
-        own.loaders[1] = callback.own_valid[members[0]]
+    own = copy(dls)
+    own.loaders = callback.member_data().dls_loaders(members[0])
     return own
 
 
-def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> Learner:
-    "A Learner like `learn` for the plain `model`, which stands for `members`."
+def learner_like(
+    learn: Learner, model: nn.Module, members: Sequence[int], label: str = "averaged", first: Any = None
+) -> Learner:
+    "A Learner like `learn` for `model`, which stands for `members`, with `label` in its files' names and a `first` callback."
     splitter = learn.splitter
     splitter = splitter.args[0] if getattr(splitter, "func", None) is split_one_model else splitter
     names = ("opt_func", "lr", "wd", "wd_bn_bias", "train_bn", "moms", "path", "model_dir")
     options = {name: getattr(learn, name) for name in names}
     callback = ensemble_callback_of(learn)
     for name, values in callback.hyperparameters().items() if callback else ():
-        options[name] = fmean(values[i] for i in members)
+        options |= {name: fmean(values[i] for i in members)} if name in ("lr", "wd") else {}
     copies = callback.copies.of_callback if callback else {}
     kept = [copies[cb][members[0]] if cb in copies else cb for cb in learn.cbs if _is_for_one_model(cb)]
     # Copies must not bring the ensemble's Learner, model, loss or log file along.
@@ -90,12 +91,12 @@ def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> 
     plain = type(learn)(
         dls, model, loss_func=loss_func, splitter=splitter, metrics=metrics, default_cbs=False, **options
     )
-    plain.remove_cbs(list(plain.cbs)).add_cbs(cbs)  # A subclass adds its own, of which `cbs` has copies.
+    plain.remove_cbs(list(plain.cbs)).add_cbs([*L(first), *cbs])  # A subclass adds its own, of which `cbs` has copies.
     plain.members = [range(learn.model.world_size)[i] for i in members]
-    label = f"member{plain.members[0]}" if len(members) == 1 else "averaged"
+    label = f"member{plain.members[0]}" if len(members) == 1 else label
     for cb in cbs:
         if isinstance(cb, SaveModelCallback):
-            cb.fname = f"{cb.fname}_{label}"
+            cb.fname, cb.last_saved_path = f"{cb.fname}_{label}", None
         elif isinstance(cb, CSVLogger):
             cb.fname = cb.fname.with_stem(f"{cb.fname.stem}_{label}")
     if learn.opt is not None and learn.opt.frozen_idx:
@@ -105,10 +106,12 @@ def _plain_learner(learn: Learner, model: nn.Module, members: Sequence[int]) -> 
 
 def uniform_soup(learn: Learner, members: Sequence[int] | None, bn_batches: int | None) -> Learner:
     ensemble = ensemble_in(learn, "averaged")
+    if isinstance(ensemble, MixedShapes):
+        raise ValueError(f"Averaging weights {ONE_SHAPE}")
     chosen = ensemble.members_to_average(members)
     model = ensemble.averaged_model(chosen)
-    plain, callback = _plain_learner(learn, model, chosen), ensemble_callback_of(learn)
-    shares = callback.shares() if callback is not None and callback.has_sources else None
+    plain, callback = learner_like(learn, model, chosen), ensemble_callback_of(learn)
+    shares = callback.member_data().shares if callback is not None and callback.has_sources else None
     loaders = [plain.dls.train] if shares is None else [shares[i].loader for i in chosen]
     recompute_batchnorm(plain, model, [loader for loader in loaders if len(loader)], bn_batches)
     return plain
@@ -131,7 +134,7 @@ def member(
     i: int,  # Which member
 ) -> Learner:
     "A plain `Learner` over a copy of member `i`."
-    return _plain_learner(self, ensemble_in(self, "member").member_model(i), [i])
+    return learner_like(self, ensemble_in(self, "member").member_model(i), [i])
 
 # %% ../../nbs/api/ensemble/plain.ipynb #14b85019
 @patch

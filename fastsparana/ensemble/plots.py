@@ -39,12 +39,16 @@ def plot_members(
         raise ValueError(f"monitor must be one of {list(history.columns[2:])}, not {monitor!r}.")
     ax = ax or plt.subplots(layout="constrained")[1]
     for member, rows in history.groupby("member"):
-        settings = "".join(f", {name} {rows[name].iloc[0]:.2g}" for name in ("lr", "wd") if name in rows)
+        values = {name: rows[name].iloc[0] for name in history.columns[2 : history.columns.get_loc("train_loss")]}
+        settings = "".join(
+            f", {name} {v:.2g}" if isinstance(v, float) else f", {name} {v}" for name, v in values.items()
+        )
         ax.plot(rows["epoch"], rows[monitor], marker=".", label=f"member {member}{settings}")
     ax.set(xlabel="epoch", ylabel=monitor, yscale="log" if log else "linear")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
     if self.model.world_size <= _MOST_IN_LEGEND:
-        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
+        for text in ax.legend(loc="upper left", bbox_to_anchor=(1, 1)).get_texts():
+            text.set_parse_math(False)
     return ax
 
 # %% ../../nbs/api/ensemble/plots.ipynb #95cd6748

@@ -60,6 +60,14 @@ class OwnFilesCallback(ScopedCallback):
             self.replace_on_learner(name, partial(wrapper, self.learn, getattr(self.learn, name)))
 
 
+def load_own_file(learn: Any, load: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
+    "`load`, after which a Learner that has never been spread keeps a file for each rank if the checkpoint has those."
+    is_new = dist.is_initialized() and not any(isinstance(cb, OwnFilesCallback) for cb in learn.cbs)
+    if is_new and isinstance(file, str | Path) and (learn.path / learn.model_dir / f"{file}.rank1.pth").exists():
+        load = learn.add_cb(OwnFilesCallback()).load
+    return load(file, *args, **kwargs)
+
+
 def _suffix(learn: Any) -> str:
     # lr_find keeps its file in a folder that is this process's own.
     return f".rank{dist.get_rank()}" if dist.is_initialized() and dist.get_rank() and not in_lr_find(learn) else ""

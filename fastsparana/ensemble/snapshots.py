@@ -61,7 +61,7 @@ def _outputs_of(snapshots: list[dict[str, Tensor]], model: nn.Module, forward: C
 class FGECallback(ScopedCallback):
     "Cycle the learning rate, snapshot the weights at each low point, and predict with all snapshots."
 
-    order = orders.SNAPSHOTS
+    order, couples_members = orders.SNAPSHOTS, True  # A snapshot holds all members at one moment.
     _last_model: nn.Module | None = None  # whose snapshots these are, between two Learners
 
     def __init__(

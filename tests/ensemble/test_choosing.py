@@ -94,12 +94,15 @@ def test_a_member_trains_on_without_its_held_out_fold():
     assert dls.train.n == 48
 
 
-def test_a_source_with_other_classes_is_refused():
-    table = pd.DataFrame({"x": torch.randn(24).tolist(), "y": [*"abc" * 8]})
-    dls = table_dls(table)
-    sources = [dls, table_dls(table[table.y != "a"].reset_index(drop=True))]
-    with pytest.raises(ValueError, match="Source 1 numbers its classes"):
-        together(dls, lambda: tabular_learner(dls, layers=[4]).model, 2, data=sources).fit(1)
+def test_a_table_with_its_own_numbering_is_encoded_as_dls_is():
+    table = pd.DataFrame({"x": [0.0, 1.0, 2.0] * 8, "y": [*"abc" * 8]})
+    dls, seen = table_dls(table), SeenBatches()
+    part = table_dls(table[table.y != "a"].set_axis(range(100, 116)))
+    together(dls, lambda: tabular_learner(dls, layers=[4]).model, 2, data=[part, part]).fit(2, cbs=seen)
+    pairs = {(x.item(), y.item()) for epoch in seen.seen for b in epoch[1] for x, y in zip(*b[1:], strict=True)}
+    assert pairs == set(zip(dls.train.items.x, dls.train.items.y, strict=True)) - {(dls.train.items.x.min(), 0)}
+    with pytest.raises(ValueError, match=r"Source 1 has the classes \['a'\]"):
+        together(part, lambda: tabular_learner(part, layers=[4]).model, 2, data=[part, dls]).fit(1)
 
 
 def test_a_partial_loader_keeps_its_short_epochs():

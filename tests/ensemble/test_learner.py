@@ -22,7 +22,7 @@ from fastai.basics import (
     load_learner,
     set_seed,
 )
-from fastai.callback.all import EarlyStoppingCallback, GradientClip, MixUp, SaveModelCallback
+from fastai.callback.all import GradientClip, MixUp, SaveModelCallback
 from fastai.interpret import ClassificationInterpretation
 from fastai.losses import BCEWithLogitsLossFlat, MSELossFlat
 from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, TabularModel
@@ -113,14 +113,6 @@ def test_lr_find_changes_nothing_and_runs_all_its_steps_on_short_epochs():
 def test_summary_describes_one_member():
     summary = together(make_dls(), normed_mlp).summary()
     assert "3 members, with 273 parameters" in summary and "Total params: 91\n" in summary and "8 x 8" in summary
-
-
-def test_save_model_callback_restores_the_best_epoch():
-    learn = together(make_dls(), cbs=[SaveModelCallback(), EarlyStoppingCallback(patience=2)])
-    learn.fit(12, 0.5)
-    losses = [row[1] for row in learn.recorder.values]
-    assert min(losses) < losses[-1]
-    assert learn.member_scores().valid_loss.mean() == pytest.approx(min(losses), abs=1e-5)
 
 
 def test_a_checkpoint_of_another_size_is_refused_and_changes_nothing():

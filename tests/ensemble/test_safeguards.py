@@ -72,7 +72,7 @@ def test_the_trackers_of_a_sweep_follow_the_best_member(tmp_path):
 
 def test_a_tracker_needs_validation_items():
     dls = make_dls()
-    learn = together(loaders(dls.train_ds, Subset(dls.valid_ds, [])), data="kfold")
+    learn = together(loaders(dls.train_ds, Subset(dls.valid_ds, [])), data="shuffle")
     with pytest.raises(ValueError, match="EarlyStoppingCallback watches valid_loss"):
         learn.fit(1, cbs=EarlyStoppingCallback())
 

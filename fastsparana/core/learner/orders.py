@@ -32,5 +32,7 @@ PENALTY = Callback.order + 1
 AVERAGE_GRADIENTS = SPLIT_BATCHES = GradientAccumulation.order + 1
 # They have the last word on the rate, after the schedulers and the trackers.
 RUNNING_AVERAGE = SNAPSHOTS = ParamScheduler.order + 5
+# Ends an epoch or a fit after the Recorder and the trackers have seen it.
+SELECTION = RUNNING_AVERAGE + 1
 # Its scopes are the innermost, so other callbacks see the weights once they are restored.
 SUBSET = ParamScheduler.order + 40

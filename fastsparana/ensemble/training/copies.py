@@ -12,6 +12,7 @@ from copy import copy
 from functools import partial
 from typing import Any
 
+import torch
 from fastai.callback import core as events
 from fastai.callback.channelslast import ChannelsLast
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
@@ -30,6 +31,7 @@ from fastsparana.ensemble.engine.batches import leaves, map_tensors
 from fastsparana.ensemble.engine.live import NotForOneMember, Requests, lent_to
 from fastsparana.ensemble.engine.slots import Slots
 from fastsparana.ensemble.engine.stacking import detached_copy
+from fastsparana.ensemble.shapes import parts_of, place_of, within
 from fastsparana.ensemble.training.current import BATCH_FIELDS, are_equal
 from fastsparana.ensemble.training.optimizer import optimizer_of_rows
 
@@ -84,11 +86,21 @@ def _stamp(value: Any) -> list[Any]:
     ]
 
 
+def _on_own_gradient(hook: Callable[[Tensor], Any], member: int, n: int, gradient: Tensor) -> Any:
+    "A hook that fails on one member's gradient is written for the prediction of all, and gets the member axis back."
+    try:
+        return hook(gradient)
+    except (RuntimeError, IndexError):
+        result = hook(torch.stack([gradient] * n, dim=1))
+        return None if result is None else result[:, member]
+
+
 class _Turn:
     "One member's run of one event: what it reads and writes of the Learner."
 
     def __init__(self, copies: "CallbackCopies", callback: Any, member: int, parts: dict[str, Any]) -> None:
         self.copies, self.callback, self.member, self.learn = copies, callback, member, copies.owner.learn
+        self.ensemble, self.row = place_of(self.learn.model, member)  # of those with its shape
         self.parts = parts  # of the batch, split once for all turns
         self.values: dict[str, Any] = {}  # the Learner's attributes as this member has them
         self.read: dict[str, tuple[Any, list[Any]]] = {}  # the batch as it was handed out
@@ -111,7 +123,9 @@ class _Turn:
         if name == "opt" and learn.opt is not None:
             return _OptimizerView(self)
         is_learners = name in vars(learn) or hasattr(type(learn), name)
-        if name == "model" or (not is_learners and (hasattr(learn.model.stacked, name) or hasattr(learn.model, name))):
+        if name == "model" or (
+            not is_learners and (hasattr(self.ensemble.stacked, name) or hasattr(learn.model, name))
+        ):
             return self.lend() if name == "model" else getattr(self.lend(), name)
         value = getattr(learn, name)
         if (own := self.copies.values_of_members(name, value)) is not None:
@@ -133,19 +147,22 @@ class _Turn:
         hooked = {name for name, t in tensors if torch_internals.tensor_hooks(t)}
         if self.copies.owner.batch.losses and hooked - {"loss_grad"}:
             raise NotForOneMember("puts a hook on a tensor that the loss has already used")
+        for hooks in (torch_internals.tensor_hooks(t) or {} for name, t in tensors if name == "pred"):
+            n = self.learn.model.world_size
+            hooks.update({key: partial(_on_own_gradient, hook, self.member, n) for key, hook in hooks.items()})
         same = {name for name, (_, stamp) in self.read.items() if _stamp(self.values[name]) == stamp}
         return self.values.keys() - same | hooked
 
     def lend(self) -> Any:
         "The module tree, which is this member's from now on, as are the optimizer's parameters."
-        model, self.differs = self.learn.model, True
+        model, self.differs = self.ensemble, True
         if self._loan is None:
             self.copies.with_model.add(self.callback)
             self._loan, live = ExitStack(), model.runner.live
             self._loan.enter_context(model.runner.lock)
-            self._loan.enter_context(lent_to(Slots(model, model.runner.attributes), live, self.member, self.requests))
+            self._loan.enter_context(lent_to(Slots(model, model.runner.attributes), live, self.row, self.requests))
             if self.learn.opt is not None:
-                self._loan.enter_context(optimizer_of_rows(self.learn.opt, live.of_stack, self.member))
+                self._loan.enter_context(optimizer_of_rows(self.learn.opt, live.of_stack, self.row))
         return model.stacked
 
     def end_loan(self) -> bool:
@@ -272,16 +289,17 @@ class CallbackCopies:
             ) from error
 
     def _take_turns(self, callback: Any, name: str, method: Callable[[], Any]) -> list[_Turn]:
-        model, parts = self.owner.learn.model, dict[str, Any]()
-        turns, is_copied = [_Turn(self, callback, 0, parts)], callback in self.of_callback
+        model, parts, members = self.owner.learn.model, dict[str, Any](), self.owner.taking_part(name)
+        turns, is_copied = [_Turn(self, callback, members[0], parts)], callback in self.of_callback
         if is_copied:
             self._pass_on_settings(callback)
         else:
             before, undo = self._snapshot(callback, name)
         try:
-            turns[0].run(callback, method)
+            own = self.of_callback[callback][members[0]] if is_copied else callback
+            turns[0].run(own, method if own is callback else getattr(own, name) if own.run else noop)
         except AttributeError as error:
-            if error.obj is not model.stacked or not hasattr(model, error.name or ""):
+            if error.obj is not turns[0].ensemble.stacked or not hasattr(model, error.name or ""):
                 raise
             if is_copied:
                 raise NotForOneMember(f"asks for the ensemble's {error.name}") from error
@@ -290,8 +308,9 @@ class CallbackCopies:
             self.run(callback, name, method)
             return []
         if not is_copied and turns[0].differs:
-            self._make_copies(callback, before)
-        for member, own in enumerate(self.of_callback.get(callback, [])[1:], start=1):
+            self._make_copies(callback, before, members[0])
+        for member in members[1:] if callback in self.of_callback else ():
+            own = self.of_callback[callback][member]
             turns.append(_Turn(self, callback, member, parts))
             turns[-1].run(own, getattr(own, name) if own.run else noop)
         if callback in self.of_callback:
@@ -327,10 +346,17 @@ class CallbackCopies:
                 result[name] = detached_copy(value, memo)
         return result
 
-    def _make_copies(self, callback: Any, state: dict[str, Any]) -> None:
+    def _make_copies(self, callback: Any, state: dict[str, Any], first: int) -> None:
+        "Copy `callback`, which had `state` before it ran for member `first`."
         others = [object.__new__(type(callback)) for _ in range(1, self.owner.learn.model.world_size)]
         for own in others:
             vars(own).update(self._copied(state, callback, own))
+        if first:  # The callback itself stays member 0's.
+            other = vars(others[first - 1])
+            for key in (vars(callback).keys() | other.keys()) - {"learn", *EVENTS}:
+                ran, fresh = vars(callback).pop(key, self), other.pop(key, self)
+                vars(callback).update({} if fresh is self else {key: fresh})
+                other.update({} if ran is self else {key: ran})
         self.of_callback[callback], loss = [callback, *others], self.owner.member_loss
         if getattr(loss.lossfn, "__self__", None) is callback:
             loss.set_functions([getattr(own, loss.lossfn.__name__) for own in self.of_callback[callback]])
@@ -343,6 +369,16 @@ class CallbackCopies:
             settings = {k: value for k, value in changed.items() if own_now.get(k) is own_last.get(k)}
             own_now.update(self._copied(settings, callback, own))
 
+    def _for_all(self, turns: list[_Turn], name: str) -> list[Any]:
+        "Each member's value of `name` after `turns`, or one for all. A member with no turn keeps its own."
+        first, taken = turns[0], {turn.member: turn for turn in turns}
+        if first.callback not in self.of_callback:
+            return [first.get(name)]
+        members = range(first.learn.model.world_size)
+        if name in ("xb", "yb", "pred"):
+            return [taken.get(i, first).get(name) for i in members]
+        return [(taken.get(i) or _Turn(self, first.callback, i, first.parts)).get(name) for i in members]
+
     def _settle(self, turns: list[_Turn]) -> None:
         "Put together what the members did in one event."
         learn, loss, first = self.owner.learn, self.owner.member_loss, turns[0]
@@ -352,9 +388,10 @@ class CallbackCopies:
                 raise NotForOneMember("changes a rate, a setting of the loss or what is frozen by the member")
         for apply, value in first.requests.values():
             apply(value)
-        learn.model.runner.share_equal_attributes(learn.model)
+        for part, _ in parts_of(learn.model):
+            part.runner.share_equal_attributes(part)
         written = sorted(set().union(*(turn.written() for turn in turns)))
-        for name, values in [(name, [turn.get(name) for turn in turns]) for name in written]:
+        for name, values in [(name, self._for_all(turns, name)) for name in written]:
             if name in BATCH_FIELDS:
                 self.owner.batch.join(learn, loss, name, values)
             elif name == "loss_func":
@@ -369,7 +406,8 @@ class CallbackCopies:
             raise next(iter(cancels.values()))
         if list(cancels) == [events.CancelStepException]:
             learn.model.skipping = tuple({*learn.model.skipping, *members})
-            for gradient in (p.grad for p in learn.model.parameters() if p.grad is not None):
-                gradient[members] = 0
+            for part, own in parts_of(learn.model):
+                for gradient in (p.grad for p in part.parameters() if p.grad is not None):
+                    gradient[list(within(own, members))] = 0
         elif cancels:
             raise NotForOneMember(f"raises {' or '.join(each.__name__ for each in cancels)} for members {members}")

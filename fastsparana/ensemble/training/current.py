@@ -26,7 +26,8 @@ from fastsparana.ensemble.engine.batches import (
     stack_members,
     unstack_members,
 )
-from fastsparana.ensemble.training.loss import DPEMLoss, mean_of_members, member_arguments
+from fastsparana.ensemble.shapes import temperature_of, votes_of
+from fastsparana.ensemble.training.loss import DPEMLoss, mean_of_members, member_arguments, member_mask
 from fastsparana.ensemble.training.records import mean_prediction
 
 BATCH_FIELDS = ("xb", "yb", "pred", "loss", "loss_grad")
@@ -62,12 +63,14 @@ def are_equal(values: Sequence[Any]) -> bool:
 class CurrentBatch:
     "What an ensemble's Learner holds of a batch, member by member."
 
+    running: tuple[int, ...] | None = None  # the members that take part in it, unless all do
+
     def __init__(self) -> None:
         self.markers: dict[str, list[Any]] = {}  # of `xb` and `yb`, while `before_batch` runs
         self.losses: dict[str, Tensor] = {}  # the members' `loss` and `loss_grad`, detached
         self._roots: dict[str, list[Tensor]] = {}  # the tensors of members' losses that each of these is linear in
         self._hidden: dict[str, tuple[Any, Any]] = {}  # what `show_one_model` left, and what that stands for
-        self._alive: Tensor | None = None
+        self._counts: Tensor | None = None
 
     def note_markers(self, learn: Any) -> None:
         self.markers = {"xb": list(map(_marker_of, learn.xb)), "yb": list(map(_marker_of, learn.yb))}
@@ -89,19 +92,27 @@ class CurrentBatch:
         self._roots = {}
 
     @torch.no_grad()
-    def show_one_model(self, learn: Any, loss: DPEMLoss, alive: Tensor | None) -> None:
-        "Leave on the Learner what metrics and `get_preds` should see."
+    def show_one_model(self, learn: Any, loss: DPEMLoss, counts: Tensor | None) -> None:
+        "Leave on the Learner what metrics and `get_preds` should see. `counts` says how often each member counts."
+        self._counts, model = counts, learn.model
+        if (running := self.running) is not None:
+            mask = member_mask(running, model.world_size, next(model.parameters()).device)
+            counts = mask if counts is None else torch.where((counts * mask).any(), counts * mask, mask)
         pred, yb, is_gathering = learn.pred, learn.yb, "gather_preds" in vars(learn)
         if not any(map(differs_by_member, learn.xb if is_gathering else (*learn.xb, *yb))):
-            learn.pred = mean_prediction(pred, loss.lossfn, alive)
+            learn.pred, temperature = mean_prediction(pred, loss.lossfn, counts), temperature_of(model)
+            if temperature != 1:
+                learn.pred = learn.pred / temperature
+            if yb and self.losses and not learn.training and (temperature != 1 or votes_of(model)):
+                learn.loss = loss.of_one(learn.pred, *yb)
         elif is_gathering:
             loss.of_mean = False
         elif learn.metrics:  # The members saw different items, so their results are pooled.
             everyone = member_arguments(pred, yb)
-            live = everyone if alive is None else list(compress(everyone, alive.tolist())) or everyone
+            live = everyone if counts is None else list(compress(everyone, counts.tolist())) or everyone
             learn.pred, *targets = map_tensors(lambda *each: torch.cat(each), *live)
             learn.yb = tuple(targets)
-        self._hidden, self._alive = {"pred": (learn.pred, pred), "yb": (learn.yb, yb)}, alive
+        self._hidden = {"pred": (learn.pred, pred), "yb": (learn.yb, yb)}
 
     def _is_hidden(self, learn: Any, name: str) -> bool:
         return name in self._hidden and getattr(learn, name) is self._hidden[name][0]
@@ -160,4 +171,4 @@ class CurrentBatch:
             if self.markers:
                 self.markers = self.markers | {name: list(map(_marker_of, joined))}
         if was_shown:
-            self.show_one_model(learn, loss, self._alive)
+            self.show_one_model(learn, loss, self._counts)

@@ -9,7 +9,7 @@ __all__ = ['DPEMLoss', 'dpemloss']
 from collections.abc import Callable, Sequence
 from contextlib import contextmanager
 from copy import copy
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
+from fastsparana.core.devices import upload
+from fastsparana.core.members import per_member
 from fastsparana.core.overrides import is_plain
 from fastsparana.ensemble.engine.batches import (
     MemberBatch,
@@ -44,6 +46,13 @@ class _MeanWithGradientOfSum(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.expand(ctx.shape)
+
+
+@lru_cache(maxsize=64)
+def member_mask(members: tuple[int, ...], n: int, device: torch.device) -> Tensor:
+    "For each of `n` members, whether it is among `members`."
+    with torch.inference_mode(False):
+        return upload(torch.zeros(n, dtype=torch.bool).index_fill_(0, torch.tensor(members), True), device)
 
 
 def mean_of_members(losses: Tensor) -> Tensor:
@@ -139,6 +148,7 @@ class DPEMLoss:
     with_graphs: list[Tensor] | None = None  # while this is a list, it collects them undetached
     of_members: list[Any] | None = None  # a loss for each member, where one cannot serve all
     kept_names: frozenset[str] = frozenset()  # under which `lossfn` keeps tensors of a call, as for `LossMetrics`
+    running: tuple[int, ...] | None = None  # while set, the other members' losses are NaN, and so left out
     of_mean = False  # whether `activation` and `decodes` get the mean prediction, which has no member axis
 
     def __init__(
@@ -153,10 +163,18 @@ class DPEMLoss:
 
     def __call__(self, prediction: Any, *targets: Any, reduction: str | None = None) -> Tensor:
         losses = self.member_losses(prediction, *targets, reduction=reduction)
+        if self.running is not None:
+            losses = torch.where(
+                per_member(member_mask(self.running, len(losses), losses.device), losses), losses, torch.nan
+            )
         self.latest = [*self.latest[-1:], losses.detach()]
         if self.with_graphs is not None:
             self.with_graphs.append(losses)
         return _MeanWithGradientOfSum.apply(losses)
+
+    def of_one(self, prediction: Any, *targets: Any) -> Tensor:
+        "The loss of one model's prediction, with the present reduction."
+        return _with_reduction(self.lossfn, self._reduction, lambda lossfn: lossfn(prediction, *targets))
 
     def of(self, member: int) -> Any:
         "The loss of `member`."

@@ -23,37 +23,43 @@ from fastsparana.ensemble.engine.stacking import detached_copy
 from fastsparana.ensemble.training.loss import DPEMLoss, member_arguments, vmapped
 
 # %% ../../../nbs/api/ensemble/training/records.ipynb #b8a2116c
+def class_axis(activation: Callable[[Tensor], Any] | None, like: Tensor) -> int | str | None:
+    "The axis of an output like `like` over which `activation` is a softmax, or 'sigmoid' if it is that, or None."
+    if activation is None:
+        return None
+    trial = torch.arange(like.numel(), device=like.device).sin().view(like.shape)
+    activated = activation(trial)
+    if not isinstance(activated, Tensor) or activated is trial or activated.shape != trial.shape:
+        return None
+    if torch.allclose(activated, trial.sigmoid()):
+        return "sigmoid"
+    return next((axis for axis in reversed(range(trial.ndim)) if torch.allclose(activated, trial.softmax(axis))), None)
+
+
 def _mean_logits(stack: Tensor, activation: Callable[[Tensor], Any] | None) -> Tensor:
     if not stack.is_floating_point():
         return stack.mode(0).values
     if activation is None or len(stack) == 1:
         return stack.mean(0)
-    stack = stack.to(torch.promote_types(stack.dtype, torch.float32))
-    trial = torch.arange(stack[0].numel(), device=stack.device).sin().view(stack.shape[1:])
-    activated = activation(trial)
-    if not isinstance(activated, Tensor) or activated is trial or activated.shape != trial.shape:
-        return stack.mean(0)
-    if torch.allclose(activated, trial.sigmoid()):
-        return F.logsigmoid(stack).logsumexp(0) - F.logsigmoid(-stack).logsumexp(0)
-    for axis in reversed(range(trial.ndim)):
-        if torch.allclose(activated, trial.softmax(axis)):
-            return stack.log_softmax(axis + 1).logsumexp(0) - math.log(len(stack))
-    return stack.mean(0)
+    stack, axis = stack.to(torch.promote_types(stack.dtype, torch.float32)), class_axis(activation, stack[0])
+    if isinstance(axis, int):
+        return stack.log_softmax(axis + 1).logsumexp(0) - math.log(len(stack))
+    return stack.mean(0) if axis is None else F.logsigmoid(stack).logsumexp(0) - F.logsigmoid(-stack).logsumexp(0)
 
 
-def _usable_rows(stack: Tensor, alive: Tensor | None) -> Tensor:
-    "The rows of the members that are `alive` and predict no NaN or +inf, unless that leaves none."
+def _usable_rows(stack: Tensor, counts: Tensor | None) -> Tensor:
+    "Each member's row, as often as `counts` says, without those that predict NaN or +inf unless that leaves none."
     usable = (stack < math.inf).reshape(len(stack), -1).all(1)
-    for mask in (usable,) if alive is None else (usable & alive, alive):
-        if mask.any():
-            return stack if mask.all() else stack[mask]
+    for each in (usable,) if counts is None else (usable * counts, counts):
+        if each.any():
+            return stack if (each == 1).all() else stack.repeat_interleave(each.long(), dim=0)
     return stack
 
 
-def mean_prediction(output: Any, loss_func: Any, alive: Tensor | None = None) -> Any:
+def mean_prediction(output: Any, loss_func: Any, counts: Tensor | None = None) -> Any:
     "The raw output of one model that stands for the members' `output` of shape `(batch, n, ...)`."
     activation = getattr(loss_func, "activation", None) if isinstance(output, Tensor) else None
-    return map_tensors(lambda t: _mean_logits(_usable_rows(members_first(t), alive), activation), output)
+    return map_tensors(lambda t: _mean_logits(_usable_rows(members_first(t), counts), activation), output)
 
 # %% ../../../nbs/api/ensemble/training/records.ipynb #8fa686f2
 class RunningMean:
@@ -93,6 +99,11 @@ def distinct_names(metrics: Any) -> list[str]:
     return [f"{name}_{names[:i].count(name) + 1}" if name in names[:i] else name for i, name in enumerate(names)]
 
 
+def _member_metrics(learn: Any) -> dict[str, Any]:
+    named = zip(distinct_names(learn.metrics), learn.metrics, strict=True)
+    return {name: metric for name, metric in named if not isinstance(metric, ValueMetric)}
+
+
 def _blank_copy(metric: Any, learn: Any) -> Any:
     "A metric of the user's may count in an object that it holds, so its copy shares only the parts of the Learner."
     is_fastais = type(metric).__module__.startswith("fastai.")
@@ -101,26 +112,43 @@ def _blank_copy(metric: Any, learn: Any) -> Any:
     return blank
 
 
-class MemberScores:
-    "The loss and the metrics of each live member over one validation pass."
+def score_names(learn: Any) -> list[str]:
+    "The columns that a validation gives for each member."
+    return ["valid_loss", *_member_metrics(learn)]
+
+
+def score_of(learn: Any, name: str, pred: Tensor, yb: tuple[Any, ...]) -> float:
+    "The loss or the metric `name` of one model's raw output `pred`."
+    if name == "valid_loss":
+        return learn.loss_func.lossfn(pred, *yb).item()
+    metric = _blank_copy(_member_metrics(learn)[name], learn)
+    metric.accumulate(_MemberView(learn, 0, torch.zeros(()), (), pred, *yb))
+    return _number(metric.value)
+
+
+class _SharedScores:
+    "The loss and the metrics of each live member, over batches that they all take part in."
 
     def __init__(self, learn: Any, alive: list[bool]) -> None:
         self.alive, self.loss = alive, RunningMean()
-        named = zip(distinct_names(learn.metrics), learn.metrics, strict=True)
-        metrics = {name: metric for name, metric in named if not isinstance(metric, ValueMetric)}
-        self._copies = {name: [_blank_copy(metric, learn) for _ in alive] for name, metric in metrics.items()}
-        self._batched = {name for name, metric in metrics.items() if type(metric) is AvgMetric}
+        metrics = _member_metrics(learn)
+        self._copies = {
+            name: {i: _blank_copy(metric, learn) for i, ok in enumerate(alive) if ok}
+            for name, metric in metrics.items()
+        }
+        self._batched = {name: metric.func for name, metric in metrics.items() if type(metric) is AvgMetric}
 
     def add(self, learn: Any, losses: Tensor) -> None:
         size = find_bs(learn.yb)
         self.loss.add(losses, size)
         for name, copies in self._copies.items():
-            values = vmapped(copies[0].func, learn.pred, learn.yb) if name in self._batched else None
+            values = vmapped(self._batched[name], learn.pred, learn.yb) if name in self._batched else None
             if values is None:
-                self._batched.discard(name)
+                self._batched.pop(name, None)
                 continue
-            for each, value in zip(copies, values.reshape(len(values), -1).float().mean(1).tolist(), strict=True):
-                each.total, each.count = each.total + value * size, each.count + size
+            means = values.reshape(len(values), -1).float().mean(1).tolist()
+            for i, each in copies.items():
+                each.total, each.count = each.total + means[i] * size, each.count + size
         if singly := [copies for name, copies in self._copies.items() if name not in self._batched]:
             inputs = [unstack_members(each, len(self.alive)) for each in learn.xb]
             for member, own in enumerate(member_arguments(learn.pred, learn.yb)):
@@ -128,13 +156,36 @@ class MemberScores:
                 for copies in singly if self.alive[member] else ():
                     copies[member].accumulate(view)
 
+    def of_members(self) -> dict[str, dict[int, float]]:
+        losses = self.loss.values(len(self.alive))
+        metrics = {name: {i: _number(each.value) for i, each in own.items()} for name, own in self._copies.items()}
+        return {"valid_loss": {i: losses[i] for i, ok in enumerate(self.alive) if ok}} | metrics
+
+
+class ValidationScores:
+    "The loss and the metrics of each member over one validation pass, on the batches that it takes part in."
+
+    on_batch: Callable[[Any, tuple[int, ...] | None], None] | None = None  # is shown the Learner at each batch
+
+    def __init__(self, learn: Any, alive: list[bool]) -> None:
+        self._alive, self._sets = alive, dict[tuple[int, ...] | None, _SharedScores]()
+        self._names = score_names(learn)
+
+    def add(self, learn: Any, losses: Tensor, running: tuple[int, ...] | None) -> None:
+        if running not in self._sets:
+            members = set(running or range(len(self._alive)))
+            self._sets[running] = _SharedScores(learn, [ok and i in members for i, ok in enumerate(self._alive)])
+        self._sets[running].add(learn, losses)
+        if self.on_batch is not None:
+            self.on_batch(learn, running)
+
     def columns(self) -> dict[str, list[float]]:
-        "The value for each member, by name. A diverged member's is NaN."
-        scored = [alive and self.loss.count > 0 for alive in self.alive]
-        losses = zip(self.loss.values(len(scored)), scored, strict=True)
-        columns = {"valid_loss": [loss if ok else math.nan for loss, ok in losses]}
-        for name, copies in self._copies.items():
-            columns[name] = [_number(each.value if ok else None) for each, ok in zip(copies, scored, strict=True)]
+        "The value for each member, by name. That of a member that has diverged or stopped is NaN."
+        columns = {name: [math.nan] * len(self._alive) for name in self._names}
+        for scores in self._sets.values():
+            for name, values in scores.of_members().items():
+                for i, value in values.items():
+                    columns[name][i] = value
         return columns
 
 

@@ -9,6 +9,7 @@ __all__ = []
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -18,8 +19,9 @@ from torch.autograd.graph import get_gradient_edge
 
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import upload
-from fastsparana.core.members import finite_members, per_member
+from fastsparana.core.members import per_member
 from fastsparana.ensemble.engine.batches import PerMember, leaves
+from fastsparana.ensemble.shapes import by_stack, finite_in, parts_of
 
 Edge = tuple[Any, int]  # an autograd node, and the number of one of its outputs
 _FACTOR_LIMIT = 2.0**60  # so that the factor of a member that overflows for ever stays within float32
@@ -57,16 +59,17 @@ def _multiply(factors: list[Tensor | None], gradients: Sequence[Tensor | None], 
 def hook_factors(
     loss: Tensor,
     prediction: Any,
-    stacks: Sequence[Tensor],
+    model: Any,
     factors: Tensor,
     hooks: ExitStack,
-    live: Iterable[list[Tensor]] = (),
 ) -> bool:
     "Have the backward pass from `loss` give each member its factor times its gradient, and say whether that can be."
     outputs = _output_factors(prediction, factors)
-    weights = {_edge(stack): per_member(factors, stack) for stack in stacks}
-    for rows in live:  # A callback's penalty on the weights reaches these.
-        weights |= {_edge(row): factor for row, factor in zip(rows, factors, strict=True) if row.requires_grad}
+    of_stack = {stack: own for stack, own in by_stack(model, factors).items() if stack.requires_grad}
+    weights = {_edge(stack): per_member(own, stack) for stack, own in of_stack.items()}
+    live = {stack: rows for part, _ in parts_of(model) for stack, rows in part.runner.live.of_stack.items()}
+    for stack in live.keys() & of_stack.keys():  # A callback's penalty on the weights reaches these.
+        weights |= {_edge(row): own for row, own in zip(live[stack], of_stack[stack], strict=True) if row.requires_grad}
     by_edge = outputs | weights
     outside = _nodes_below([loss.grad_fn], by_edge)
     if not outside.isdisjoint(_nodes_below([node for node, _ in outputs], weights)):
@@ -83,9 +86,14 @@ def scales_loss(learn: Any) -> bool:
     return scaler is not None and scaler.is_enabled()
 
 
-def _multiply_gradients(stacks: Sequence[Tensor], factors: Tensor) -> None:
-    for gradient in (stack.grad for stack in stacks if stack.grad is not None):
-        gradient.mul_(per_member(factors, gradient))
+def _gradients_with(model: Any, vector: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    "Each gradient, and its members' entries of `vector` shaped to broadcast to it."
+    return ((p.grad, per_member(own, p)) for p, own in by_stack(model, vector).items() if p.grad is not None)
+
+
+def _multiply_gradients(model: Any, factors: Tensor) -> None:
+    for gradient, own in _gradients_with(model, factors):
+        gradient.mul_(own)
 
 
 class MemberScales:
@@ -104,23 +112,20 @@ class MemberScales:
     @contextmanager
     def applied(self, learn: Any, prediction: Any) -> Iterator[None]:
         "The context of a backward pass from `learn.loss_grad`, which was computed from `prediction`."
-        stacks = [p for p in learn.model.parameters() if p.requires_grad]
+        model = learn.model
         if self._on_device is None or self._on_device[0] != self.factors:
-            self._on_device = self.factors.copy(), upload(torch.tensor(self.factors), stacks[0].device)
+            self._on_device = self.factors.copy(), upload(torch.tensor(self.factors), next(model.parameters()).device)
         self._in_use, factors = self._on_device
-        live = learn.model.runner.live.of_stack.values()
         with ExitStack() as hooks:
-            if len(set(self.factors)) == 1 or not hook_factors(
-                learn.loss_grad, prediction, stacks, factors, hooks, live
-            ):
+            if len(set(self.factors)) == 1 or not hook_factors(learn.loss_grad, prediction, model, factors, hooks):
                 shared = min((each for each in self.factors if each * self._scale >= 1), default=max(self.factors))
                 self._in_use, factors = [shared] * len(factors), torch.full_like(factors, shared)
                 learn.loss_grad = learn.loss_grad * shared
-            _multiply_gradients(stacks, factors)  # They may have accumulated over earlier batches.
+            _multiply_gradients(model, factors)  # They may have accumulated over earlier batches.
             try:
                 yield
             finally:
-                _multiply_gradients(stacks, 1 / factors)
+                _multiply_gradients(model, 1 / factors)
 
     def before_step(self, callback: Any) -> None:
         learn = callback.learn
@@ -130,7 +135,7 @@ class MemberScales:
             return
         self._scale = self._scale or learn.scaler.get_scale()
         torch_internals.foreach_mul_(gradients, 1 / self._scale)
-        finite = finite_members(gradients)
+        finite = finite_in(learn.model, attrgetter("grad"))
         is_finite = finite.tolist()
         callback.skipped = not any(is_finite)
         if not callback.skipped:
@@ -140,8 +145,8 @@ class MemberScales:
             raise CancelStepException
         skipping = learn.model.skipping
         learn.model.skipping = tuple(member for member, ok in enumerate(is_finite) if not ok or member in skipping)
-        for gradient in gradients if learn.model.skipping else ():
-            gradient.masked_fill_(per_member(~finite, gradient), 0)
+        for gradient, overflowed in () if all(is_finite) else _gradients_with(learn.model, ~finite):
+            gradient.masked_fill_(overflowed, 0)
 
     def after_step(self, callback: Any) -> None:
         if not self._scale:
