@@ -13,10 +13,11 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros',
            'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
            'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
-           'ChildSumCell', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders',
-           'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args',
-           'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees',
-           'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
+           'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell',
+           'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees',
+           'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy',
+           'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors',
+           'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -71,7 +72,8 @@ from .tree.loading.batch import NodeLabels, TreeBatch, WordVocab
 from .tree.loading.data import NodeLabelsBlock, TreeBlock, TreeDataLoaders
 from .tree.loading.loader import TreeDL
 from .tree.metrics import TreeLoss, node_accuracy, root_accuracy
-from .tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
+from .tree.network.cells import ChildSumCell, OrderedCell, RNTNCell, RvNNCell, TreeLSTMCell
+from .tree.network.leaves import BiLSTMLeaves, TransformerLeaves
 from .tree.network.model import TreeModel
 from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
@@ -143,6 +145,9 @@ _all_ = [
     "WordVocab",
     "TreeCallback",
     "ChildSumCell",
+    "OrderedCell",
+    "BiLSTMLeaves",
+    "TransformerLeaves",
     "RNTNCell",
     "RvNNCell",
     "TreeLSTMCell",

@@ -82,7 +82,9 @@ website:
           - api/tree/files/sst.ipynb
           - api/tree/loading/data.ipynb
           - api/tree/learner.ipynb
+          - api/tree/inference.ipynb
           - api/tree/network/cells.ipynb
+          - api/tree/network/leaves.ipynb
           - api/tree/network/model.ipynb
           - api/tree/files/vectors.ipynb
           - api/tree/metrics.ipynb

@@ -21,11 +21,11 @@ from torch import Tensor, nn
 from fastsparana.core import torch_internals
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.core.members import ensemble_of, module_tree
+from fastsparana.core.members import StackedMembers, unwrapped
 from fastsparana.core.overrides import override_attribute
 from fastsparana.tree.loading.batch import NodeLabels
 from fastsparana.tree.metrics import OnLabelledRoots, mean_of_members
-from fastsparana.tree.network.model import TreeModel, tree_models_in
+from fastsparana.tree.network.model import tree_models_in
 from fastsparana.tree.optimizer import Adagrad
 
 # %% ../../nbs/api/tree/callback.ipynb #6fcaf4cd
@@ -69,11 +69,11 @@ class TreeCallback(ScopedCallback):
         "`Learner.freeze_to`, which `unfreeze` and `fine_tune` call, except for vectors that were given as frozen."
         models = tree_models_in(self.learn.model)
         for model in models:
-            model.holds_vectors &= not any(each.requires_grad for each in model.embedding.parameters())
+            model.holds_vectors &= not any(each.requires_grad for each in model.word_vectors.parameters())
         type(self.learn).freeze_to(self.learn, n)
         for model in models:
             if model.holds_vectors:
-                model.embedding.requires_grad_(False)
+                model.word_vectors.requires_grad_(False)
 
     def before_fit(self) -> None:
         for i, metric in enumerate(metrics := self.learn.metrics):
@@ -90,19 +90,25 @@ class TreeCallback(ScopedCallback):
 
     @contextmanager
     def during_train(self) -> Iterator[None]:
-        learn, model = self.learn, module_tree(self.learn.model)
+        learn, modules = self.learn, list(self.learn.model.modules())
+        # An ensemble adds its members' sparse gradients into one that is dense.
+        stacked = {model for each in modules if isinstance(each, StackedMembers) for model in tree_models_in(each)}
+        takes_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
+        takes_rows &= all(unwrapped(each) is each for each in modules)  # parallel wrappers expect dense gradients
         with ExitStack() as stack:
-            if isinstance(model, TreeModel) and type(table := model.embedding) is nn.Embedding:
-                takes_rows = isinstance(learn.opt, Adagrad) and all(map(_reads_sparse_gradients, learn.cbs))
-                pays = _rows_pay(table.weight)
-                by_rows = pays and takes_rows and model is learn.model  # parallel wrappers expect dense gradients
-                # An ensemble adds its members' sparse gradients into one that is dense.
-                if by_rows or (pays and ensemble_of(learn.model) is not None):
+            by_rows = False
+            for model in tree_models_in(learn.model):
+                if type(table := model.embedding) is not nn.Embedding:
+                    continue
+                if _rows_pay(table.weight) and (takes_rows or model in stacked):
                     stack.enter_context(override_attribute(table, "sparse", True))
+                    by_rows |= model not in stacked
                 elif table.weight.grad is not None and not table.sparse:
                     table.weight.grad = table.weight.grad.to_dense()  # left by an unfinished accumulation
-                for clip in (each for each in learn.cbs if by_rows and type(each) is GradientClip):
-                    stack.enter_context(override_attribute(clip, "before_step", partial(_clip_gradients, model, clip)))
+            for clip in (each for each in learn.cbs if by_rows and type(each) is GradientClip):
+                stack.enter_context(
+                    override_attribute(clip, "before_step", partial(_clip_gradients, learn.model, clip))
+                )
             yield
 
     def after_loss(self) -> None:

@@ -6,41 +6,38 @@
 __all__ = ['tree_model', 'tree_learner_args', 'tree_learner']
 
 # %% ../../nbs/api/tree/learner.ipynb #1ee251d9
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
 from fastai.data.core import DataLoaders
-from fastai.data.transforms import get_c
+from fastai.data.transforms import RegressionSetup, get_c
 from fastai.learner import Learner
-from fastcore.basics import patch
 from fastcore.foundation import L
-from torch import nn
+from torch import Tensor, nn
 
 from fastsparana.core.learner.dispatch import call_event
-from fastsparana.core.overrides import evaluating
+from fastsparana.tree import inference  # noqa: F401  (adds `annotate` and `embed` to the Learner)
 from fastsparana.tree.callback import TreeCallback
 from fastsparana.tree.files.vectors import WordVectors
-from fastsparana.tree.loading.batch import TreeBatch, moved_together
-from fastsparana.tree.loading.loader import TreeDL, labelled_trees
-from fastsparana.tree.metrics import mean_of_members
-from fastsparana.tree.network.cells import ChildSumCell, RNTNCell, RvNNCell, TreeLSTMCell
-from fastsparana.tree.network.model import TreeModel
+from fastsparana.tree.loading.batch import TreeBatch, WordVocab, moved_together
+from fastsparana.tree.loading.encoding import transform_of, tree_inputs
+from fastsparana.tree.loading.loader import TreeDL
+from fastsparana.tree.network.cells import ChildSumCell, OrderedCell, RNTNCell, RvNNCell, TreeLSTMCell
+from fastsparana.tree.network.heads import TargetScale
+from fastsparana.tree.network.leaves import leaves_size
+from fastsparana.tree.network.model import TreeModel, tree_models_in
 from fastsparana.tree.optimizer import Adagrad
-from fastsparana.tree.tree import Tree
-
-_ANNOTATING = threading.RLock()
 
 # %% ../../nbs/api/tree/learner.ipynb #1ef53cd8
 @dataclass(frozen=True)
 class _Recipe:
     "A cell's defaults, chosen on the treebank's development split."
 
-    cell: Callable[[int, int], nn.Module]
+    cell: Callable[..., nn.Module]
     emb_sz: int
     hidden_sz: int
     dropout: float
@@ -58,26 +55,63 @@ _RECIPES = {
     "lstm": _Recipe(TreeLSTMCell, 300, 150, dropout=0.5, emb_dropout=0.7, word_initial_sum=0.0, emb_std=0.1),
 }
 _RECIPES["child_sum"] = replace(_RECIPES["lstm"], cell=ChildSumCell)
+_RECIPES["ordered"] = replace(
+    _RECIPES["lstm"], cell=OrderedCell, emb_sz=128, hidden_sz=64, dropout=0.1, emb_dropout=0.1
+)
 _OWN_CELL = replace(_RECIPES["rnn"], dropout=0.0, emb_dropout=0.0, emb_std=0.1)
 
 
-def _recipe(cell: Any) -> _Recipe:
+def _regresses(dls: Any) -> bool:
+    targets = dls.train_ds.tls[dls.n_inp :]
+    return len(targets) == 1 and transform_of(targets[0], RegressionSetup) is not None
+
+
+def _recipe(cell: Any, dls: Any = None, leaves: Any = None) -> _Recipe:
+    "The cell's defaults, with the changes that the validation data of other tasks chose."
     if isinstance(cell, nn.Module):
-        return next((recipe for recipe in _RECIPES.values() if recipe.cell is type(cell)), _OWN_CELL)
-    if not isinstance(cell, str) or cell not in _RECIPES:
+        recipe = next((recipe for recipe in _RECIPES.values() if recipe.cell is type(cell)), _OWN_CELL)
+    elif isinstance(cell, str) and cell in _RECIPES:
+        recipe = _RECIPES[cell]
+    else:
         raise ValueError(f"cell is {', '.join(map(repr, _RECIPES))} or an instance of nn.Module, not {cell!r}.")
-    return _RECIPES[cell]
+    if leaves is not None and not getattr(leaves, "emb_sz", None):  # a pretrained encoder takes small steps
+        recipe = replace(recipe, emb_dropout=min(recipe.emb_dropout, 0.3), word_lr_scale=0.004, word_initial_sum=0.0)
+    if dls is not None and (dls.n_inp > 1 or _regresses(dls) or dls.word_vocab.scaling is not None):
+        recipe = replace(recipe, dropout=0.0, emb_dropout=0.0)
+    return recipe
+
+
+def _check_inputs(dls: Any) -> None:
+    steps = tree_inputs(dls.train_ds) if isinstance(dls.train, TreeDL) else {}
+    if not steps or len(steps) != dls.n_inp:
+        raise TypeError("A tree model needs DataLoaders in which every input is a TreeBlock.")
+    if len({id(step.word_vocab) for step in steps.values()}) > 1:
+        raise ValueError("The trees of a pair share one encoder, so their TreeBlocks need the same vocab and lower.")
+
+
+def _most_children(dls: Any) -> int:
+    columns = (column for dl in dls.loaders if len(dl.dataset) for column in dl.encoded().columns[: dls.n_inp])
+    return max(2, *(column.most_children() for column in columns))
+
+
+def _load_vectors(table: Tensor, vectors: WordVectors, vocab: WordVocab, emb_std: float) -> None:
+    numbers, rows = vectors.rows_for(vocab)
+    if not len(numbers):
+        raise ValueError("None of the words of the trees has a vector.")
+    with torch.no_grad():
+        table.mul_(rows.square().mean().sqrt() / emb_std)[numbers] = rows
 
 
 def _words_and_rest(model: nn.Module) -> list[list[nn.Parameter]]:
     tables = [each for name, each in model.named_modules() if name.rpartition(".")[2] == "embedding"]
-    words = list(nn.ModuleList(tables).parameters())
-    return [words, [each for each in model.parameters() if not any(each is word for word in words)]]
+    words = list(nn.ModuleList([*tables, *(each.word_vectors for each in tree_models_in(model))]).parameters())
+    taken = set(words)
+    return [words, [each for each in model.parameters() if each not in taken]]
 
 # %% ../../nbs/api/tree/learner.ipynb #b2511a1e
 def tree_model(
     dls: DataLoaders,  # Made with a `TreeBlock`
-    cell: str | nn.Module = "lstm",  # "rnn", "rntn", "lstm", "child_sum", or a module
+    cell: str | nn.Module = "lstm",  # "rnn", "rntn", "lstm", "child_sum", "ordered", or a module
     emb_sz: int | None = None,  # Size of a word's vector
     hidden_sz: int | None = None,  # Size of a node's state
     vectors: WordVectors | None = None,  # Pretrained word vectors; by default they are random
@@ -85,49 +119,73 @@ def tree_model(
     dropout: float | None = None,  # Dropout on the states that the classifier reads
     emb_dropout: float | None = None,  # Dropout on the word vectors
     n_out: int | None = None,  # Number of outputs; by default what `dls` has
+    leaves: nn.Module | None = None,  # A sequence encoder for the words, such as `BiLSTMLeaves` or `TransformerLeaves`
+    max_children: int | None = None,  # The most children that the "ordered" cell takes; by default the most in `dls`
 ) -> TreeModel:
-    "A `TreeModel` for the words and classes of `dls`. What is left as `None` takes the cell's default."
-    recipe = _recipe(cell)
-    if not isinstance(dls.train, TreeDL):
-        raise TypeError("A tree model needs DataLoaders whose input is a TreeBlock.")
+    "A `TreeModel` for the trees and the target of `dls`. What is left as `None` takes the cell's default."
+    _check_inputs(dls)
+    recipe, vocab = _recipe(cell, dls, leaves), dls.word_vocab
     for name, size in (("emb_sz", emb_sz), ("hidden_sz", hidden_sz)):
         if size is not None and size < 1:
             raise ValueError(f"{name} must be at least 1, not {size}.")
-    if vectors is not None:
-        if not isinstance(vectors, WordVectors):
-            raise TypeError("vectors must be read_word_vectors(path) or WordVectors(words, matrix).")
+    if max_children is not None and cell != "ordered":
+        raise ValueError("max_children is for cell='ordered'.")
+    if vectors is not None and not isinstance(vectors, WordVectors):
+        raise TypeError("vectors must be read_word_vectors(path) or WordVectors(words, matrix).")
+    if leaves is not None:
+        size, lookup_sz = leaves_size(leaves), getattr(leaves, "emb_sz", None)
+        if emb_sz not in (None, size, lookup_sz):
+            raise ValueError(f"emb_sz is {emb_sz}, but {type(leaves).__name__} gives {size}. Leave emb_sz out.")
+        if vectors is not None and vectors.matrix.shape[1] != lookup_sz:
+            raise ValueError(f"{type(leaves).__name__} does not read vectors of {vectors.matrix.shape[1]} dimensions.")
+        emb_sz = size
+    elif vectors is not None:
         if emb_sz not in (None, vectors.matrix.shape[1]):
             raise ValueError(f"emb_sz is {emb_sz}, but the vectors have {vectors.matrix.shape[1]} dimensions.")
         emb_sz = vectors.matrix.shape[1]
     elif isinstance(cell, str) and recipe.emb_sz == recipe.hidden_sz:
         emb_sz, hidden_sz = emb_sz or hidden_sz, hidden_sz or emb_sz  # the leaves are the word vectors
     if isinstance(cell, str):
-        cell = recipe.cell(emb_sz or recipe.emb_sz, hidden_sz or recipe.hidden_sz)
-    emb_sz = emb_sz or getattr(cell, "emb_sz", hidden_sz)
-    dropout = recipe.dropout if dropout is None else dropout
-    emb_dropout = recipe.emb_dropout if emb_dropout is None else emb_dropout
-    model = TreeModel(len(dls.word_vocab), n_out or get_c(dls), cell, emb_sz, dropout, emb_dropout, recipe.emb_std)
+        width = [_most_children(dls) if max_children is None else max_children] if cell == "ordered" else []
+        cell = recipe.cell(emb_sz or recipe.emb_sz, hidden_sz or recipe.hidden_sz, *width)
+    model = TreeModel(
+        len(vocab),
+        n_out or get_c(dls),
+        cell,
+        emb_sz or getattr(cell, "emb_sz", hidden_sz),
+        recipe.dropout if dropout is None else dropout,
+        recipe.emb_dropout if emb_dropout is None else emb_dropout,
+        recipe.emb_std,
+        n_relations=len(vocab.relations or ()),
+        n_features=0 if vocab.scaling is None else vocab.scaling.n_out,
+        leaves=leaves,
+        n_trees=dls.n_inp,
+    )
+    if _regresses(dls) and len(dls.train_ds) and n_out in (None, get_c(dls)):
+        model.target_scale = TargetScale(dls.train.encoded().columns[-1])
     if vectors is not None:
-        numbers, rows = vectors.rows_for(dls.word_vocab)
-        if not len(numbers):
-            raise ValueError("None of the words of the trees has a vector.")
-        with torch.no_grad():
-            model.embedding.weight.mul_(rows.square().mean().sqrt() / recipe.emb_std)[numbers] = rows
-    model.embedding.requires_grad_(not freeze_vectors)
-    model.holds_vectors = bool(freeze_vectors)
+        _load_vectors(model.embedding.weight, vectors, vocab, recipe.emb_std)
+    if freeze_vectors:
+        model.word_vectors.requires_grad_(False)
+    model.holds_vectors = not any(each.requires_grad for each in model.word_vectors.parameters())
     return model
 
 # %% ../../nbs/api/tree/learner.ipynb #405d7383
 def tree_learner_args(
     cell: str | nn.Module = "lstm",  # The cell whose defaults are wanted
+    network: TreeModel | None = None,  # The model, so that the optimizer suits its leaves and its target's unit
     **kwargs: Any,  # Arguments of `Learner` that replace the defaults; `cbs` are added to them
 ) -> dict[str, Any]:
     "The optimizer, rate, parameter groups and callback that `tree_learner` gives its `Learner`."
-    recipe = _recipe(cell)
+    recipe = _recipe(cell, leaves=getattr(network, "leaves", None))
     defaults: dict[str, Any] = {"splitter": _words_and_rest}
     if "opt_func" not in kwargs:
         sums, scales = [recipe.word_initial_sum, recipe.initial_sum], [recipe.word_lr_scale, 1.0]
-        options = {"initial_sum": sums[1]} if "splitter" in kwargs else {"initial_sum": sums, "lr_scale": scales}
+        options: dict[str, Any] = (
+            {"initial_sum": sums[1]} if "splitter" in kwargs else {"initial_sum": sums, "lr_scale": scales}
+        )
+        if network is not None and network.target_scale is not None and kwargs.get("loss_func") is None:
+            options["loss_unit"] = network.target_scale.std.cpu().double().square().mean().item()
         defaults |= {"opt_func": partial(Adagrad, **options), "lr": recipe.lr}
     return defaults | kwargs | {"cbs": [TreeCallback(), *L(kwargs.get("cbs"))]}
 
@@ -143,40 +201,18 @@ class TreeLearner(Learner):
         return moved_together(batch, next(self.model.parameters()).device)
 
     def _split(self, batch: Any) -> None:
-        self.xb, self.yb = batch[:1], batch[1:]
+        n_inp = self.dls.loaders[0].dataset.n_inp
+        self.xb, self.yb = batch[:n_inp], batch[n_inp:]
 
 # %% ../../nbs/api/tree/learner.ipynb #aee4f494
 def tree_learner(
     dls: DataLoaders,  # Made with a `TreeBlock`
-    cell: str | nn.Module = "lstm",  # "rnn", "rntn", "lstm", "child_sum", or a module
+    cell: str | nn.Module = "lstm",  # "rnn", "rntn", "lstm", "child_sum", "ordered", or a module
     emb_sz: int | None = None,  # Size of a word's vector
     hidden_sz: int | None = None,  # Size of a node's state
     **kwargs: Any,  # The other arguments of `tree_model`, and those of `Learner`
 ) -> Learner:
-    "A `Learner` for trees, with an optimizer and a rate that suit the cell."
-    for_model = kwargs.keys() & {"vectors", "freeze_vectors", "dropout", "emb_dropout", "n_out"}
+    "A `Learner` for trees, with the head and the loss that the blocks call for, and an optimizer that suits the cell."
+    for_model = kwargs.keys() & inspect.signature(tree_model).parameters.keys()
     model = tree_model(dls, cell, emb_sz, hidden_sz, **{name: kwargs.pop(name) for name in for_model})
-    return TreeLearner(dls, model, **tree_learner_args(cell, **kwargs))
-
-# %% ../../nbs/api/tree/learner.ipynb #72e0d4ff
-@patch
-def annotate(
-    self: Learner,
-    trees: Tree | str | Sequence[Tree | str],  # A tree, its brackets, or a list of them
-) -> Any:
-    "The tree, or the list of trees, with a predicted label on every node. `TreeBlock(binarize=True)` applies first."
-    if not isinstance(self.dls.valid, TreeDL) or not hasattr(self.dls, "vocab"):
-        raise TypeError("annotate needs a Learner that classifies trees.")
-    is_single = isinstance(trees, Tree | str)
-    items = [trees] if isinstance(trees, Tree | str) else list(trees)
-    annotated = []
-    with _ANNOTATING, torch.no_grad(), ExitStack() as stack:
-        # `predict` holds this lock, maybe in this very thread. It needs evaluation mode, and leaves the model in it.
-        if self.lock.acquire(blocking=False):
-            stack.callback(self.lock.release)
-            stack.enter_context(evaluating(self.model))
-        self.model.eval()
-        for batch, *_ in self.dls.test_dl(items, num_workers=0) if items else ():
-            scores = mean_of_members(self.model(replace(batch, every_node=True)))
-            annotated += labelled_trees(batch.trees, scores.argmax(-1), self.dls.vocab)
-    return annotated[0] if is_single else annotated
+    return TreeLearner(dls, model, **tree_learner_args(cell, model, **kwargs))

@@ -6,6 +6,7 @@
 __all__ = ['root_accuracy', 'node_accuracy', 'TreeLoss']
 
 # %% ../../nbs/api/tree/metrics.ipynb #9d3963a3
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -15,6 +16,7 @@ from fastai.learner import Metric
 from fastcore.basics import GetAttr
 from torch import Tensor
 
+from fastsparana.core.devices import upload
 from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels
 from fastsparana.tree.network.fused import fused_loss
 
@@ -23,22 +25,34 @@ class TreeLoss:
     "Cross-entropy summed over the labelled nodes and divided by the number of trees."
 
     y_int = True
+    weight: Tensor | None = None
 
     def __init__(
         self,
         reduction: str = "mean",  # Over trees: "mean", "sum", or "none" for each tree's sum
+        weight: Tensor
+        | Sequence[float]
+        | None = None,  # A factor of the loss for each class, in the order of `dls.vocab`
     ) -> None:
         if reduction not in ("mean", "sum", "none"):
             raise ValueError(f"reduction is 'mean', 'sum' or 'none', not {reduction!r}.")
         self.reduction = reduction
+        if weight is not None:
+            self.weight = torch.as_tensor(weight, dtype=torch.float32)
+            if not (self.weight.ndim == 1 and self.weight.isfinite().all() and (self.weight >= 0).all()):
+                raise ValueError(f"weight holds a finite number of at least 0 for each class, not {weight}.")
 
     def __call__(self, logits: Tensor, target: NodeLabels | Tensor) -> Tensor:
         target = target.to(logits.device)
         classes = target.nodes if isinstance(target, NodeLabels) else target.as_subclass(Tensor)
         scale = 1 / target.shape[0] if self.reduction == "mean" else 1.0
-        if self.reduction != "none" and (loss := fused_loss(logits, classes, scale)) is not None:
+        if (weight := self.weight) is not None:
+            if len(weight) != logits.shape[-1]:
+                raise ValueError(f"There are {len(weight)} class weights for {logits.shape[-1]} classes.")
+            weight = upload(weight, logits.device).to(logits.dtype)
+        elif self.reduction != "none" and (loss := fused_loss(logits, classes, scale)) is not None:
             return loss
-        losses = F.cross_entropy(logits, classes, reduction="none")
+        losses = F.cross_entropy(logits, classes, weight, reduction="none")
         if self.reduction == "none" and isinstance(target, NodeLabels):
             trees = torch.bucketize(torch.arange(len(classes), device=classes.device), target.root_positions)
             return losses.new_zeros(len(target)).index_add(0, trees, losses)

@@ -65,8 +65,11 @@ class Adagrad(Optimizer):
         eps: float = 1e-8,  # Added to the root of the sum of squares
         initial_sum: Any = 0.0,  # Where the sums of squares start, or one for each group; it damps the first steps
         lr_scale: Any = 1.0,  # A factor of the rate for each group, which holds whatever `fit` is given
+        loss_unit: float = 1.0,  # The gradients are divided by this, so that `eps` and `initial_sum` suit a loss of any size
     ) -> None:
-        super().__init__(params, [], lr=lr, wd=wd, eps=eps, initial_sum=initial_sum, lr_scale=lr_scale)
+        super().__init__(
+            params, [], lr=lr, wd=wd, eps=eps, initial_sum=initial_sum, lr_scale=lr_scale, loss_unit=loss_unit
+        )
 
     def step(self, closure: None = None) -> None:
         if closure is not None:
@@ -78,6 +81,8 @@ class Adagrad(Optimizer):
                     continue
                 state, weights = self.state.setdefault(parameter, {}), parameter.detach()
                 sums, grad = _sums_in(state, weights, hypers), grad.detach() if grad.requires_grad else grad
+                if (unit := hypers.get("loss_unit", 1)) != 1:  # a loaded state may lack it
+                    grad = grad * (1 / unit)
                 kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
                 if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
                     _step_rows(weights if kept == 1 else weights.mul_(kept), sums, grad, lr, eps)

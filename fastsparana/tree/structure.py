@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 MAX_NODES = 1_000_000
 TOO_LARGE = f"the tree has more than {MAX_NODES:,} nodes, which is the limit"
+BLANK = "_"  # the word of a node that needs one and has none, as in CoNLL
+Features = tuple[float, ...]
 
 # %% ../../nbs/api/tree/structure.ipynb #0763fa2c
 class Nodes(NamedTuple):
@@ -21,6 +23,30 @@ class Nodes(NamedTuple):
     words: tuple[str | None, ...]
     labels: tuple[str | None, ...]
     word_order: tuple[int, ...] | None = None  # the nodes with words in sentence order, if that is not post-order
+    relations: tuple[str | None, ...] | None = None  # None in place of a column that no node fills
+    features: tuple[Features | None, ...] | None = None
+
+    def with_data(self, relations: Sequence[str | None] | None, features: Sequence[Features | None] | None) -> "Nodes":
+        relations, features = relations or (), features or ()
+        return self._replace(
+            relations=tuple(relations) if any(relations) else None, features=tuple(features) if any(features) else None
+        )
+
+    def carry_input(self) -> list[bool]:
+        "Whether each node gives the model anything of its own: a word, a relation or features."
+        return [any(own) for own in zip(*filter(None, (self.words, self.relations, self.features)), strict=True)]
+
+    def name(self, node: int) -> str:
+        "Which node this is, for an error."
+        path, children, above = [], self.children(), node
+        while (parent := self.parents[above]) >= 0:
+            path.append(children[parent].index(above))
+            above = parent
+        return node_name(self.words[node], path[::-1])
+
+    def title(self) -> str:
+        "Which tree this is, for an error."
+        return f"the tree of {' '.join(self.words[node] or '' for node in self.worded()[:8])[:80]!r}"
 
     def worded(self) -> Sequence[int]:
         "The nodes that have a word, in sentence order."
@@ -39,6 +65,12 @@ class Nodes(NamedTuple):
         for node, parent in enumerate(self.parents[:-1]):
             children[parent].append(node)
         return children
+
+
+def node_name(word: str | None, path: Sequence[int]) -> str:
+    "A node by its word, and by the child to take at each step from the root."
+    steps = [*path[:4], "...", *path[-4:]] if len(path) > 9 else path
+    return f"the node {f'{word[:40]!r} ' if word else ''}at {'/'.join(map(str, ['root', *steps]))}"
 
 
 def word_order(worded: Sequence[int]) -> tuple[int, ...] | None:
@@ -66,19 +98,26 @@ def from_nested(root: Any, describe: Callable[[Any], Description]) -> Nodes:
     return Nodes((*[row - parent for parent in above[:-1]], -1), words, labels, word_order([n for _, n in placed]))
 
 
-def from_children(
-    children: Sequence[Sequence[int]],
-    root: int,
-    words: Sequence[str | None],
-    labels: Sequence[str | None],
-    worded: Sequence[int],
-) -> Nodes:
-    "The tree under `root`. `worded` lists the nodes with words in sentence order, and may name others too."
-    places = {node: place for place, node in enumerate(worded)}
-    return from_nested(root, lambda node: (children[node], words[node], labels[node], places.get(node)))
+def from_children(children: Sequence[Sequence[int]], root: int, source: Nodes, worded: Sequence[int]) -> Nodes:
+    "The tree under `root`, with what `source` has on its nodes. `worded` lists nodes with words in sentence order."
+    places, visited = {node: place for place, node in enumerate(worded)}, []
+
+    def describe(node: int) -> Description:
+        visited.append(node)
+        return children[node], source.words[node], source.labels[node], places.get(node)
+
+    nodes, relations, features = from_nested(root, describe), source.relations, source.features
+    visited.reverse()
+    return nodes.with_data(relations and [relations[i] for i in visited], features and [features[i] for i in visited])
 
 # %% ../../nbs/api/tree/structure.ipynb #ff89f9b6
-def from_parents(parents: Sequence[int], words: Sequence[str | None], labels: Sequence[str | None]) -> Nodes:
+def from_parents(
+    parents: Sequence[int],
+    words: Sequence[str | None],
+    labels: Sequence[str | None],
+    relations: Sequence[str | None] | None = None,
+    features: Sequence[Features | None] | None = None,
+) -> Nodes:
     "Check a list of parents counted from 1, with 0 for the root, and order each node's children as their words are."
     n_nodes = len(parents)
     if n_nodes > MAX_NODES:
@@ -105,45 +144,54 @@ def from_parents(parents: Sequence[int], words: Sequence[str | None], labels: Se
                 raise ValueError(f"node {node + 1} has neither a word nor children")
             place[node] = place[children[node][0]]
     worded = [node for node, word in enumerate(words) if word is not None]
-    return from_children(children, roots[0], words, labels, worded)
+    source = Nodes((), tuple(words), tuple(labels)).with_data(relations, features)
+    return from_children(children, roots[0], source, worded)
 
 # %% ../../nbs/api/tree/structure.ipynb #6930079c
 def collapse_unary(nodes: Nodes, keep_top: bool) -> Nodes:
     children, labels = nodes.children(), list(nodes.labels)
     survivor = list(range(len(labels)))
-    for node, word in enumerate(nodes.words):
+    for node, has_input in enumerate(nodes.carry_input()):
         children[node] = [survivor[child] for child in children[node]]
-        if len(children[node]) == 1 and word is None:
+        if len(children[node]) == 1 and not has_input:
             below = survivor[node] = children[node][0]
             if labels[node] is not None and (keep_top or labels[below] is None):
                 labels[below] = labels[node]
-    return from_children(children, survivor[-1], nodes.words, labels, nodes.worded())
+    return from_children(children, survivor[-1], nodes._replace(labels=tuple(labels)), nodes.worded())
 
 
 def binarize(nodes: Nodes, to_right: bool) -> Nodes:
     "Split the nodes of a tree that has no unary chains. New nodes have no label."
-    children, words, labels = nodes.children(), list(nodes.words), list(nodes.labels)
-    worded = list(nodes.worded())
+    children, has_input, labels = nodes.children(), nodes.carry_input(), list(nodes.labels)
+    nodes = nodes._replace(
+        words=tuple(w or (BLANK if own else None) for w, own in zip(nodes.words, has_input, strict=True))
+    )
+    worded = list(dict.fromkeys([*nodes.worded(), *(node for node, own in enumerate(has_input) if own)]))
     place = {node: i for i, node in enumerate(worded)}
+    origins: list[int | None] = list(range(len(children)))  # whose word, relation and features each node has
 
-    def add(below: list[int], word: str | None = None) -> int:
+    def add(below: list[int], origin: int | None = None) -> int:
         children.append(below)
-        words.append(word)
+        origins.append(origin)
         labels.append(None)
-        return len(words) - 1
+        return len(origins) - 1
+
+    def moved(column: Sequence[Any] | None) -> tuple[Any, ...]:
+        return tuple(None if origin is None else column[origin] for origin in origins) if column else ()
 
     for node in range(len(nodes.parents)):
         parts = children[node]
         if not parts:
             continue
-        if words[node] is None:
+        if not has_input[node]:
             place[node] = place[parts[0]]
         else:
-            head, words[node] = add([], words[node]), None
+            head, origins[node] = add([], node), None
             worded[place[node]] = head
             parts.insert(sum(place[part] < place[node] for part in parts), head)
         if to_right:
             children[node] = [parts[0], reduce(lambda right, left: add([left, right]), reversed(parts[1:]))]
         else:
             children[node] = [reduce(lambda left, right: add([left, right]), parts[:-1]), parts[-1]]
-    return from_children(children, len(nodes.parents) - 1, words, labels, worded)
+    source = Nodes((), moved(nodes.words), tuple(labels)).with_data(moved(nodes.relations), moved(nodes.features))
+    return from_children(children, len(nodes.parents) - 1, source, worded)

@@ -1,6 +1,7 @@
 import copy
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,10 +14,12 @@ from fastai.torch_core import set_seed
 from torch import nn
 
 from fastsparana.tree import callback
+from fastsparana.tree.loading.batch import WordVocab
 from fastsparana.tree.loading.data import TreeDataLoaders
 from fastsparana.tree.metrics import TreeLoss, node_accuracy, root_accuracy
 from fastsparana.tree.network import levels
-from fastsparana.tree.network.cells import ChildSumCell, TreeLSTMCell
+from fastsparana.tree.network.cells import ChildSumCell, OrderedCell, TreeLSTMCell
+from fastsparana.tree.network.leaves import BiLSTMLeaves, TransformerLeaves
 from fastsparana.tree.optimizer import Adagrad
 from fastsparana.tree.tree import Tree
 from tests.tree.support import (
@@ -27,8 +30,10 @@ from tests.tree.support import (
     model_of,
     random_trees,
     recursive_logits,
+    rich_trees,
     small_dls,
     small_learner,
+    tiny_transformer,
 )
 
 NAMED_CELLS = pytest.mark.parametrize("cell", ["rnn", "rntn", "lstm", "child_sum", "own"])
@@ -63,6 +68,30 @@ def test_a_users_cell_and_trees_of_any_arity_match_recursion(device, in_order, m
     assert_matches_recursion(model_of(GatedCell(5), 5).to(device), random_trees(8))
     trees = random_trees(8, arities=(1, 2, 5), head_words=True)
     assert_matches_recursion(model_of(ChildSumCell(4, 5)).to(device), trees)
+
+
+@pytest.mark.parametrize("encoder", [None, "bilstm", "transformer", "frozen"])
+def test_node_data_ordered_children_and_words_in_context_match_recursion(device, encoder):
+    trees, leaves = rich_trees(4), BiLSTMLeaves(5, 4) if encoder == "bilstm" else None
+    if encoder in ("transformer", "frozen"):
+        leaves = TransformerLeaves(*tiny_transformer()).requires_grad_(encoder != "frozen")
+    vocab = WordVocab.from_trees(trees)
+    model = model_of(OrderedCell(8, 5, 4), vocab=vocab, leaves=leaves).train(encoder == "bilstm")
+    assert_matches_recursion(model.to(device), trees, vocab=vocab)
+
+
+@pytest.mark.parametrize("target", ["pairs", "weighted nodes"])
+def test_pairs_and_class_weights_train_as_on_the_cpu(device, target):
+    trees, found = rich_trees(16), []
+    table = pd.DataFrame({"a": trees[:8], "b": trees[8:], "size": [float(tree.n_nodes) for tree in trees[:8]]})
+    columns = {"tree_col": [0, 1], "label_col": 2} if target == "pairs" else {"label_col": None}
+    for place in (torch.device("cpu"), device):
+        dls = TreeDataLoaders.from_df(table, seed=0, bs=4, shuffle=False, device=place, **columns)
+        loss = None if target == "pairs" else TreeLoss(weight=[1, 2, 3, 4, 5])
+        learn = learner_on(place, "child_sum", dls, opt_func=partial(Adagrad, initial_sum=0.1), loss_func=loss)
+        learn.fit(1, 0.1)
+        found.append((learn.get_preds()[0], learn.embed(trees)))
+    close(*found)
 
 
 def test_cells_match_recursion_in_float64(device):

@@ -177,11 +177,28 @@ def test_each_reader_takes_an_encoding(encoding):
             reader(*paths)
 
 
-def test_lemmas_are_not_taken_for_words():
-    text = "(S (NNS dogs dog) (VP (VBD ran run)))"
-    with pytest.raises(ValueError, match="lemma"):
-        Tree.parse(text)
-    assert len(Tree.parse(text, labelled=True).words) == 4
+@pytest.mark.parametrize(
+    ("text", "labelled", "words"),
+    [
+        ("(S (NNS mice mouse) (VP (VBD ran run)))", None, ["mice", "ran"]),
+        ("(S (NNS dogs dog) (VP (VBD ran run)) (. .))", None, ["dogs", "ran", "."]),
+        ("(sentence (sn (da El el) (nc perro perro)) (fp .))", True, ["El", "perro", "."]),
+        ("(NP (NNS dogs dog))", None, ["dogs"]),
+        ("(NNS dogs dog)", True, ["dogs"]),
+    ],
+)
+def test_lemmas_are_not_taken_for_words(text, labelled, words):
+    with pytest.raises(ValueError, match=r"line 1: .*lemmas=True"):
+        Tree.parse(text, labelled)
+    assert read_trees(saved(text), lemmas=True)[0].words == words
+    assert len(Tree.parse(text, labelled, lemmas=False).words) > len(words)
+
+
+def test_two_words_under_a_label_are_words():
+    assert len(Tree.parse("(S (NP the theory) (VP held))").words) == 3
+    assert len(Tree.parse("(S (NP the dog) (VP chased cats))", labelled=True).words) == 4
+    with pytest.raises(ValueError, match="more than a label, a word and its lemma"):
+        Tree.parse("(NP the old dog)", lemmas=True)
 
 
 def test_a_failed_write_keeps_the_old_file():

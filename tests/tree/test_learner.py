@@ -230,7 +230,7 @@ def test_a_table_of_brackets_with_a_regression_target():
     dls = DataBlock((TreeBlock(binarize=True), RegressionBlock), splitter=LAST_TEN, **getters).dataloaders(table, bs=5)
     learn = small_learner(dls=dls)
     before = learn.validate()[0]
-    learn.fit(8)
+    learn.fit(12)
     assert learn.validate()[0] < before / 3
     assert learn.predict(trees[0])[2].shape == (1,)
     learn.show_results(max_n=1)

@@ -120,7 +120,7 @@ def test_a_cell_whose_parents_differ_from_its_leaves_is_refused():
 def test_the_layout_of_any_selection_describes_its_trees(seed):
     trees = random_trees(12, seed, arities=(1, 2, 3), head_words=seed % 2)
     chosen = np.random.default_rng(seed).integers(12, size=1 + seed % 7)
-    batch = pickle.loads(pickle.dumps(EncodedTrees(trees, VOCAB.number).batch(chosen, every_node=True)[0]))
+    batch = pickle.loads(pickle.dumps(EncodedTrees(trees, VOCAB).batch(chosen, every_node=True)[0]))
     layout, rows = batch.layout, iter(batch.node_rows.tolist())
     assert batch.trees == [trees[i] for i in chosen]
     assert batch.words.tolist() == sorted({VOCAB.number(word) for tree in batch.trees for word in tree.words})

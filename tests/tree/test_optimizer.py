@@ -7,6 +7,7 @@ from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.optimizer import SGD, Adam, OptimWrapper, ranger
 from torch import nn
 
+from fastsparana.tree.network.model import tree_models_in
 from fastsparana.tree.optimizer import Adagrad
 from tests.tree.support import assert_same_weights, small_dls, small_learner
 
@@ -20,7 +21,7 @@ class Layouts(Callback):
             self.reads_sparse_gradients = reads_sparse_gradients
 
     def before_step(self):
-        self.seen.add(self.learn.model.embedding.weight.grad.is_sparse)
+        self.seen.add(tree_models_in(self.learn.model)[0].embedding.weight.grad.is_sparse)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -53,14 +54,16 @@ def test_adagrad_matches_torch(dtype, sparse, rows):
     ],
     ids=["alone", "accumulation", "clipping", "both"],
 )
-def test_updating_only_the_rows_in_use_changes_nothing(callbacks):
+@pytest.mark.parametrize("wrap", [lambda model: model, nn.Sequential], ids=["bare", "in a module"])
+def test_updating_only_the_rows_in_use_changes_nothing(callbacks, wrap):
     models = []
     for sparse in (True, None):
         learn, layouts = small_learner(), Layouts(sparse)
+        model, learn.model = learn.model, wrap(learn.model)
         learn.fit(2, wd=0.01, cbs=[*callbacks(), layouts])
         assert layouts.seen == {bool(sparse)}
-        assert not learn.model.embedding.sparse
-        models.append(learn.model)
+        assert not model.embedding.sparse
+        models.append(model)
     assert_same_weights(*models)
 
 

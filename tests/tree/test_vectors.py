@@ -117,12 +117,25 @@ def test_an_odd_word_costs_no_other(line, word, header):
 @pytest.mark.parametrize(
     ("cut", "word"), [("語語".encode()[:-1], "語\ufffd"), (b"a" * 98 + b"\xc3", "a" * 98 + "\ufffd")], ids=["3", "2"]
 )
-def test_a_word_cut_inside_a_character_is_found_and_read_on_request(cut, word, keep):
-    saved(b"3002 1\n" + b"dog 0.25\n" * 3000 + cut + b" 1.5\nthe 0.5\n")
-    with pytest.raises(ValueError, match=r"line 3002: .*encoding=.*errors='replace'"):
-        read_word_vectors("vectors.txt", keep)
-    vectors = read_word_vectors("vectors.txt", keep, errors="replace")
+def test_a_word_that_word2vec_cut_inside_a_character_is_read(cut, word, keep):
+    vectors = read_word_vectors(saved(b"3 1\ndog 0.25\n" + cut + b" 1.5\nthe 0.5\n"), keep)
     assert (vectors.words[-2:], vectors.matrix[-1].item()) == (["the"] if keep else [word, "the"], 0.5)
+
+
+@pytest.mark.parametrize("line", [b"caf\xe9 1.5 2.5", b"\xff\xfe 1.5 2.5", b"caf\xc3\xa9 1.5", b"caf\xc3\xa9 nan x"])
+def test_a_bad_word_stops_only_a_read_that_asks_for_it(line):
+    saved(b"3 2\nthe 0.5 1.0\n" + line + b"\ndog 2.0 3.0\n")
+    assert read_word_vectors("vectors.txt", keep={"the", "dog"}).matrix.tolist() == [[0.5, 1], [2, 3]]
+    for keep in (None, {"the", "café", "ÿþ"}):
+        with pytest.raises(ValueError, match="line 3"):
+            read_word_vectors("vectors.txt", keep)
+
+
+def test_a_read_of_some_words_notices_a_wrong_encoding_and_a_cut_file():
+    with pytest.raises(ValueError, match="encoding="):
+        read_word_vectors(saved(("the 0.5\n" + "слово 0.5\n" * 20).encode("cp1251")), keep={"the", "слово"})
+    with pytest.raises(ValueError, match="line 3: the file ends"):
+        read_word_vectors(saved("the 0.5 1.0\na 0.5 1.0\nb 0.5"), keep={"the"})
 
 
 @pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])

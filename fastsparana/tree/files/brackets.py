@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/api/tree/files/brackets.ipynb #5a93e601
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any
@@ -142,23 +142,14 @@ def _kind(shape: tuple[type, ...], outermost: bool) -> str:
 def _is_labelled(trees: list[Written], padded: bool) -> bool:
     seen: dict[str, int] = {}  # the first line on which each kind of bracket occurs
     labels: list[str] = []  # the tokens that would be labels
-    leaf_lengths: set[int] = set()
     for line, tree, brackets in (each for each in trees if not _is_indexed(each[2])):
         seen.setdefault(_kind(tuple(map(type, tree)), True) if brackets else "bare word", line)
         labels += [bracket[0] for bracket in brackets if isinstance(bracket[0], str)]
-        inner = {tuple(map(type, bracket)) for bracket in brackets[:-1]}
-        for shape in inner:
+        for shape in {tuple(map(type, bracket)) for bracket in brackets[:-1]}:
             seen.setdefault(_kind(shape, False), line)
-        leaf_lengths |= {len(shape) for shape in inner if tuple not in shape} if inner else {len(tree)}
     distinct = set(labels)
     tags, reused = all(map(_is_tag, distinct)), 2 * len(distinct) <= len(labels) + 1
     wordy = [seen[kind] for kind in ("no head", "bare word", "one token") if kind in seen]
-    if "branching" in seen and tags and not wordy and leaf_lengths == {3}:
-        raise LineError(
-            seen["loose words"],
-            "it is ambiguous whether a leaf such as (NNS dogs dog) holds a word and its lemma, or two words. "
-            "Remove the lemmas, or give read_trees or Tree.parse labelled=True if both are words",
-        )
     if "branching" in seen:
         if not wordy and (tags or reused or not (padded or "loose words" in seen or "forest" in seen)):
             return True
@@ -179,6 +170,30 @@ def _is_labelled(trees: list[Written], padded: bool) -> bool:
         "or labelled=False for trees like ( ( the dog ) ran )",
     )
 
+
+def _may_be_lemma(word: str, other: str) -> bool:
+    stem = max(len(word), len(other)) // 2 + 1
+    return word[:stem].lower() == other[:stem].lower()
+
+
+def _refuse_possible_lemmas(trees: list[Written], told_labelled: bool) -> None:
+    "Raise if the leaves that hold a label and two tokens look like a word and its lemma, or if all leaves are such."
+    pairs = [
+        (line, each)
+        for line, _, brackets in trees
+        for each in brackets
+        if len(each) == 3 and type(each[2]) is str and type(each[1]) is type(each[0]) is str
+    ]
+    if not pairs:
+        return
+    are_all = all(len(each) == 3 or tuple in map(type, each) for _, _, brackets in trees for each in brackets)
+    if (are_all and not told_labelled) or 2 * sum(_may_be_lemma(*each[1:]) for _, each in pairs) >= len(pairs):
+        raise LineError(
+            pairs[0][0],
+            f"it is ambiguous whether the leaf ({' '.join(pairs[0][1])}) holds a word and its lemma, or two words. "
+            "Give read_trees or Tree.parse lemmas=True to drop the lemmas, or lemmas=False if both are words",
+        )
+
 # %% ../../../nbs/api/tree/files/brackets.ipynb #dd78e559
 Spellings = dict[int, str]  # the tokens of the nodes whose words were escaped
 
@@ -191,6 +206,14 @@ def _describe(labelled: bool, item: Any) -> Description:
     if len(item) == 1:
         raise ValueError(f"the bracket ({tag}) holds no word")
     return ((), item[1], tag, None) if len(item) == 2 and isinstance(item[1], str) else (item[1:], None, tag, None)
+
+
+def _describe_without_lemma(item: Any) -> Description:
+    if isinstance(item, str) or tuple in map(type, item):
+        return _describe(True, item)
+    if len(item) > 3:
+        raise ValueError(f"the leaf ({' '.join(item[:4])} ...) holds more than a label, a word and its lemma")
+    return _describe(True, item[:2])
 
 
 def _describe_indexed(item: Any) -> Description:
@@ -210,28 +233,34 @@ def _unwrapped(tree: Any, describe: Callable[[Any], Description]) -> Any:
     return tree
 
 
-def _as_written(tree: Bracket | str, brackets: list[Bracket], labelled: bool) -> Nodes:
+def _as_written(tree: Bracket | str, brackets: list[Bracket], labelled: bool, lemmas: bool) -> Nodes:
     if labelled and isinstance(tree, str):
         raise ValueError(f"{tree!r} stands outside the brackets of any tree")
-    tree = _unwrapped(tree, describe := partial(_describe, labelled))
+    tree = _unwrapped(tree, describe := _describe_without_lemma if lemmas else partial(_describe, labelled))
     return from_nested(tree, _describe_indexed if labelled and _is_indexed(brackets) else describe)
 
 
-def parse_brackets(text: str, labelled: bool | None) -> Iterator[tuple[Nodes, Spellings]]:
+def parse_brackets(text: str, labelled: bool | None, lemmas: bool | None = None) -> Iterator[tuple[Nodes, Spellings]]:
     "Every tree in `text`. Raises `LineError`."
     if "\xa0" in text and (pasted := re.search(r"[()]\xa0|\xa0\(", text)):
         problem = "a no-break space touches a bracket. It separates nothing, so replace it with an ordinary space"
         raise LineError(text.count("\n", 0, pasted.start()) + 1, problem)
     if not text.strip():
         raise LineError(1, "it is empty, with no tree in it")
-    trees = _split_trees(text)
-    if labelled is None:
-        held = list(trees)
-        trees, labelled = iter(held), _is_labelled(held, bool(_PADDED.search(text)))
+    if lemmas and labelled is False:
+        raise ValueError("lemmas=True is for leaves that start with a label, so labelled cannot be False.")
+    trees: Iterable[Written] = _split_trees(text)
+    told_labelled = bool(labelled or lemmas)
+    if told_labelled or labelled is not None:
+        labelled = told_labelled
+    else:
+        labelled = _is_labelled(trees := list(trees), bool(_PADDED.search(text)))
+    if labelled and lemmas is None:
+        _refuse_possible_lemmas(trees := list(trees), told_labelled)
     word_of, label_of = cache(lambda token: token and read_word(token)), cache(_read_label)
     for line, tree, brackets in trees:
         with at_line(line):
-            parents, tokens, tags, order = _as_written(tree, brackets, labelled)
+            parents, tokens, tags, order, *_ = _as_written(tree, brackets, labelled, bool(lemmas))
         words = tuple(map(word_of, tokens))
         escaped = enumerate(tokens) if tokens != words else ()
         spellings = {node: token for node, token in escaped if token and token != words[node]}

@@ -31,28 +31,32 @@ def naming_file(name: object) -> Iterator[None]:
         raise ValueError(f"{name}, {str(error).removesuffix('.')}.") from None
 
 
-def text_lines(path: FilePath, encoding: str, errors: str = "strict", advice: str = "") -> Iterator[str]:
-    "The lines of a file, which may be .gz or .bz2. `advice` is added to the error if they cannot be decoded."
+def wrong_encoding(encoding: str) -> str:
+    return f"the text is not {encoding.upper()}. Pass the file's encoding=, such as 'latin-1' or 'utf-16'"
+
+
+def text_lines(path: FilePath, encoding: str, errors: str = "strict") -> Iterator[str]:
+    "The lines of a file, which may be .gz or .bz2."
     number = 0
     with fileinput.hook_compressed(os.fspath(path), "r", encoding=encoding, errors=errors) as file:
         try:
             for number, line in enumerate(file, 1):
                 yield line.removeprefix("\ufeff") if number == 1 else line
         except UnicodeDecodeError as error:
-            problem = f"the text is not {encoding.upper()}. Pass the file's encoding=, such as 'latin-1' or 'utf-16'"
-            raise LineError(number + 1 + error.object.count(b"\n", 0, error.start), problem + advice) from None
+            raise LineError(number + 1 + error.object.count(b"\n", 0, error.start), wrong_encoding(encoding)) from None
         except (EOFError, OSError, UnicodeError, zlib.error) as error:
             raise LineError(number + 1, f"it cannot be read from here on: {error}") from None
 
 
-def bracket_trees(text: str, labelled: bool | None) -> list[Tree]:
-    return [Tree.from_nodes(*parts) for parts in parse_brackets(text, labelled)]
+def bracket_trees(text: str, labelled: bool | None, lemmas: bool | None) -> list[Tree]:
+    return [Tree.from_nodes(*parts) for parts in parse_brackets(text, labelled, lemmas)]
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #b47cf18a
 def read_trees(
     path: FilePath,  # A file of bracketed trees, or of CoNLL-U
     labelled: bool | None = None,  # Whether a bracket starts with its label; by default, told from the file
     encoding: str = "utf-8",  # As for `open`
+    lemmas: bool | None = None,  # Whether the last token of a leaf such as (NNS dogs dog) is a lemma, which is dropped
 ) -> list[Tree]:
     "The trees of a file, in order."
     with naming_file(path):
@@ -61,7 +65,7 @@ def read_trees(
             return _conllu_trees(text, None if labelled is False else "deprel")
         if re.match(r"\s*\d+([|, \t]+\d+)+ *(\n|$)", text):
             raise LineError(1, "this is a list of parents, which read_parent_trees reads together with the sentences")
-        return bracket_trees(text, labelled)
+        return bracket_trees(text, labelled, lemmas)
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #125d0522
 def write_trees(
@@ -73,13 +77,15 @@ def write_trees(
         for number, tree in enumerate(trees):
             if not isinstance(tree, Tree):
                 raise TypeError(f"write_trees takes a list of Trees, and item {number} is a {type(tree).__name__}.")
+            if tree.nodes.relations or tree.nodes.features:
+                raise ValueError(f"Tree {number} has relations or features, which brackets cannot hold. Pickle it.")
             file.write(f"{tree}\n".encode())
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #7dcf65e1
 _COLUMNS = ("id", "form", "lemma", "upos", "xpos", "feats", "head", "deprel", "deps", "misc")
 
 
-def _conllu_tree(lines: list[tuple[int, str]], label: str | None) -> Tree:
+def _conllu_tree(lines: list[tuple[int, str]], label: str | None, relation: str | None) -> Tree:
     rows: list[dict[str, str]] = []
     for number, line in lines:
         fields = line.strip(" \t").split("\t")
@@ -93,18 +99,21 @@ def _conllu_tree(lines: list[tuple[int, str]], label: str | None) -> Tree:
         if not row["head"].isdecimal():
             raise LineError(number, f"the head is {row['head']!r}, where a word's number or 0 should be")
         rows.append(row)
-    labels = [None if label is None or row.get(label, "_") == "_" else row[label] for row in rows]
+    labels, relations = (
+        [None if name is None or row.get(name, "_") == "_" else row[name] for row in rows] for name in (label, relation)
+    )
     with at_line(lines[0][0]):
         heads = [int(row["head"]) for row in rows]
         if heads.count(0) > 1 and max(heads) <= len(rows):
-            heads, labels = [*(head or len(rows) + 1 for head in heads), 0], [*labels, None]
-        return Tree.from_parents(heads, [row["form"] for row in rows], labels)
+            heads = [*(head or len(rows) + 1 for head in heads), 0]
+            labels, relations = [*labels, None], [*relations, None]
+        return Tree.from_parents(heads, [row["form"] for row in rows], labels, relations)
 
 
-def _conllu_trees(text: str, label: str | None) -> list[Tree]:
+def _conllu_trees(text: str, label: str | None, relation: str | None = None) -> list[Tree]:
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if not line.lstrip().startswith("#")]
     blocks = groupby(lines, key=lambda numbered: bool(numbered[1].strip()))
-    trees = [_conllu_tree(list(block), label) for filled, block in blocks if filled]
+    trees = [_conllu_tree(list(block), label, relation) for filled, block in blocks if filled]
     if not trees:
         raise LineError(1, "it is empty, with no tree in it")
     return trees
@@ -114,12 +123,14 @@ def read_conllu(
     path: FilePath,  # A CoNLL-U or CoNLL-X file
     label: str | None = "deprel",  # The column that labels each node, such as "upos"; `None` for no labels
     encoding: str = "utf-8",  # As for `open`
+    relation: str | None = None,  # The column that the model is to read as each node's relation, such as "deprel"
 ) -> list[Tree]:
     "The dependency trees of a file, in order."
-    if label is not None and label not in _COLUMNS:
-        raise ValueError(f"label is one of the columns {', '.join(_COLUMNS)}, or None, not {label!r}.")
+    for name, column in (("label", label), ("relation", relation)):
+        if column is not None and column not in _COLUMNS:
+            raise ValueError(f"{name} is one of the columns {', '.join(_COLUMNS)}, or None, not {column!r}.")
     with naming_file(path):
-        return _conllu_trees("".join(text_lines(path, encoding)), label)
+        return _conllu_trees("".join(text_lines(path, encoding)), label, relation)
 
 # %% ../../../nbs/api/tree/files/formats.ipynb #9608e590
 def _filled_lines(path: FilePath, encoding: str) -> list[tuple[int, str]]:
@@ -135,9 +146,10 @@ def read_parent_trees(
     sentences: FilePath,  # A file with each tree's words on one line
     labels: FilePath | None = None,  # A file with one label for each node or for the root alone; `_` or `#` is none
     encoding: str = "utf-8",  # As for `open`
+    relations: FilePath | None = None,  # A file with each node's relation to its parent, in the form of `labels`
 ) -> list[Tree]:
-    "The trees that files of parents, words and labels describe together."
-    paths = [parents, sentences] if labels is None else [parents, sentences, labels]
+    "The trees that files of parents, words, labels and relations describe together."
+    paths = [path for path in (parents, sentences, labels, relations) if path is not None]
     files = [_filled_lines(path, encoding) for path in paths]
     for path, lines in zip(paths, files, strict=True):
         if len(lines) != len(files[0]):
@@ -147,7 +159,7 @@ def read_parent_trees(
             )
     has_bars = any("|" in line for _, line in files[0]) or not any(re.search("[ \t]", line) for _, line in files[1])
     trees = []
-    for (number, numbers), (_, sentence), *labelled in zip(*files, strict=True):
+    for (number, numbers), (_, sentence), *others in zip(*files, strict=True):
         with naming_file(parents), at_line(number):
             fields = re.split(r"[|,; \t]+", numbers.rstrip("|,;"))
             if stray := [field for field in fields if not field.isdecimal()]:
@@ -156,7 +168,8 @@ def read_parent_trees(
             words = [read_word(token.strip(" ")) for token in tokens]
             if len(words) < len(fields) and any(0 < int(field) <= len(words) for field in fields):
                 raise ValueError(f"the {len(words)} words in {sentences} fit neither the leaves nor all the nodes")
-            tags = [None if tag in ("_", "#") else tag for _, line in labelled for tag in re.findall(r"[^| \t]+", line)]
-            tree = Tree.from_parents([int(field) for field in fields], words, tags if len(tags) > 1 else None)
+            rows = [[None if tag in ("_", "#") else tag for tag in re.findall(r"[^| \t]+", line)] for _, line in others]
+            tags, names = [] if labels is None else rows[0], None if relations is None else rows[-1]
+            tree = Tree.from_parents([int(field) for field in fields], words, tags if len(tags) > 1 else None, names)
         trees.append(tree.with_root_label(tags[0]) if len(tags) == 1 else tree)
     return trees

@@ -40,21 +40,21 @@ def _cached_archive() -> Path:
     return target
 
 
-def _split_files(path: Path) -> dict[str, str]:
+def _split_files(path: Path, encoding: str) -> dict[str, str]:
     "The text of the three files, by the names to give in errors."
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist. It should be {_ARCHIVE} or its folder.")
     try:
         for folder in (path, path / "trees", path / Path(_ARCHIVE).stem / "trees"):
             if all((folder / name).is_file() for name in _SPLITS):
-                return {str(folder / name): (folder / name).read_text("utf-8-sig") for name in _SPLITS}
+                return {str(folder / name): (folder / name).read_text(encoding) for name in _SPLITS}
         if path.is_dir() and not (path / _ARCHIVE).is_file():
             raise FileNotFoundError(f"{path} holds neither {_ARCHIVE} nor {', '.join(_SPLITS)}.")
         with zipfile.ZipFile(path / _ARCHIVE if path.is_dir() else path) as archive:
             members = {Path(member).name: zipfile.Path(archive, member) for member in archive.namelist()}
             if missing := [name for name in _SPLITS if name not in members]:
                 raise ValueError(f"{path} is not the treebank: it has no {missing[0]}.")
-            return {str(members[name]): members[name].read_text(encoding="utf-8-sig") for name in _SPLITS}
+            return {str(members[name]): members[name].read_text(encoding=encoding) for name in _SPLITS}
     except (zipfile.BadZipFile, zlib.error, UnicodeError) as error:
         raise ValueError(f"{path} cannot be read as the treebank: {error}.") from None
 
@@ -62,12 +62,13 @@ def _split_files(path: Path) -> dict[str, str]:
 def read_sst(
     path: FilePath | None = None,  # The official zip or its folder; by default it is downloaded once
     binary: bool = False,  # Drop trees with a neutral root, unlabel neutral nodes, and call the rest negative or positive
+    encoding: str = "utf-8",  # As for `open`
 ) -> list[list[Tree]]:
     "The training, development and test trees, labelled from 0 (very negative) to 4 (very positive)."
     splits = []
-    for name, text in _split_files(_cached_archive() if path is None else Path(path).expanduser()).items():
+    for name, text in _split_files(_cached_archive() if path is None else Path(path).expanduser(), encoding).items():
         with naming_file(name):
-            trees = bracket_trees(text, labelled=True)
+            trees = bracket_trees(text.removeprefix("\ufeff"), labelled=True, lemmas=False)
         for number, tree in enumerate(trees, 1):
             if strange := set(tree.labels) - _POLARITY.keys():
                 raise ValueError(f"{name}, tree {number}: the label {strange.pop()!r} is not a sentiment from 0 to 4.")

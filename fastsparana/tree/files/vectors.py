@@ -7,7 +7,7 @@ __all__ = ['WordVectors', 'read_word_vectors']
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #2e0db117
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import chain, islice
 from statistics import mode
 from typing import Any
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from fastsparana.tree.files.brackets import LineError, at_line, read_word
-from fastsparana.tree.files.formats import FilePath, naming_file, text_lines
+from fastsparana.tree.files.formats import FilePath, naming_file, text_lines, wrong_encoding
 from fastsparana.tree.loading.batch import WordVocab
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #756dea1b
@@ -57,9 +57,9 @@ class WordVectors:
 # %% ../../../nbs/api/tree/files/vectors.ipynb #60220920
 _NUMBER = re.compile(r"[-+\u2212]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
 _WORD_COLUMNS = ("", "word", "words", "token", "tokens", "term", "index", "key", "vocab")
-_ADVICE = (
-    ". If word2vec cut a word inside a character, pass errors='replace'. If this is its binary format, save it as text"
-)
+_BAD_BYTES = re.compile("[\udc80-\udcff]+")  # as `open` gives them under errors="surrogateescape"
+# word2vec cuts a long word after a fixed number of bytes, even inside a character.
+_CUT_WORD = re.compile("(?=.{50}|.*[^\0-\x7f\udc80-\udcff])[^\udc80-\udcff]+[\udcc2-\udcf4][\udc80-\udcbf]{0,2}")
 
 
 def _is_fraction(text: str) -> bool:
@@ -107,46 +107,62 @@ def _read_heading(lines: list[tuple[int, str]]) -> tuple[int, int | None, bool]:
     return mode(sizes), None, _names_columns(lines, mode(sizes))
 
 
-def _read_line(line: str, size: int, keep: Container[str] | None) -> tuple[str, Any]:
-    "The word and its vector, or `None` in place of a vector that is not to be kept."
+def _filled_lines(path: FilePath, encoding: str) -> Iterator[tuple[int, str]]:
+    for number, text in enumerate(text_lines(path, encoding, "surrogateescape"), 1):
+        line = text.replace("\t", " ").rstrip(" \n")
+        if "\0" in (last := line.rpartition(" ")[2]) or _BAD_BYTES.search(last):
+            raise LineError(number, f"{wrong_encoding(encoding)}. If this is word2vec's binary format, save it as text")
+        if line.strip():
+            yield number, line
+
+
+def _fields(line: str, size: int) -> tuple[str, list[str]]:
+    "The word and its numbers, of which there may be too many or too few."
     word, *numbers = (re.sub(" +", " ", line) if "  " in line else line).rsplit(" ", size)
-    if len(numbers) < size:
-        raise ValueError(f"there are {len(numbers)} numbers, where the other words have {size}")
     word = word.lstrip(" ") or " "
-    has_more = " " in word and _is_fraction(word.rpartition(" ")[2])
-    name = word.partition(" ")[0] if has_more else word
-    if not (keep is None or name in keep or _unescaped(name) in keep):
-        return word, None
-    if has_more:
-        raise ValueError(f"there are more than the {size} numbers that the other words have")
+    if " " in word and _is_fraction(word.rpartition(" ")[2]):
+        word, *more = word.split(" ")
+        return word, more + numbers
+    is_cut = not word.isascii() and _CUT_WORD.fullmatch(word)
+    return _BAD_BYTES.sub("\ufffd", word) if is_cut else word, numbers
+
+
+def _vector(numbers: list[str], size: int) -> Any:
+    if len(numbers) != size:
+        count = len(numbers) if len(numbers) < size else f"more than the {size}"
+        raise ValueError(f"there are {count} numbers, where the other words have {size}")
     with np.errstate(over="ignore"):
         vector = np.array(numbers, np.float32)
     if not np.isfinite(vector).all():
         raise ValueError("a number is NaN or infinite")
-    return word, vector
+    return vector
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #2deab792
 def read_word_vectors(
     path: FilePath,  # A GloVe text file, or a word2vec or fastText one with its header; it may be .gz or .bz2
     keep: Container[str] | None = None,  # If given, only these words are loaded: `dls.word_vocab`, say
     encoding: str = "utf-8",  # As for `open`
-    errors: str = "strict",  # As for `open`; "replace" reads words that word2vec cut inside a character
 ) -> WordVectors:
     "The vectors of a text file. Words may hold spaces: a line's last fields are its numbers."
-    words, vectors = [], []
-    numbered = enumerate(text_lines(path, encoding, errors, _ADVICE), 1)
-    lines = ((number, line.replace("\t", " ").rstrip(" \n")) for number, line in numbered if line.strip())
+    words, vectors, lines = [], [], _filled_lines(path, encoding)
     with naming_file(path):
         first = list(islice(lines, 100))
         size, announced, has_heading = _read_heading(first)
-        count, number, word = 0, 1, ""
-        for number, line in chain(first[has_heading:], lines):
-            with at_line(number):
-                word, vector = _read_line(line, size, keep)
-            count += 1
-            if vector is not None:
+        count, n_unreadable, number, word, numbers = 0, 0, 1, "", [""] * size
+        for count, (number, line) in enumerate(chain(first[has_heading:], lines), 1):
+            word, numbers = _fields(line, size)
+            if _BAD_BYTES.search(word):
+                # One is a bad word. Many, or one that may be wanted, mean that words would be lost to the encoding.
+                n_unreadable += 1
+                in_latin = word.encode(errors="surrogateescape").decode("latin-1")
+                if keep is None or in_latin in keep or n_unreadable > 10 + count // 100:
+                    raise LineError(number, wrong_encoding(encoding))
+            elif keep is None or word in keep or _unescaped(word) in keep:
+                with at_line(number):
+                    vectors.append(_vector(numbers, size))
                 words.append(word)
-                vectors.append(vector)
+        if len(numbers) < size:
+            raise LineError(number, f"the file ends after {len(numbers)} of this word's {size} numbers")
         if announced not in (None, count, count - (word == "<unk>")):  # GloVe does not count its last word
             raise LineError(number, f"the file ends after {count} words, and its header announces {announced}")
     return WordVectors(words, np.array(vectors, np.float32).reshape(-1, size))

@@ -6,8 +6,10 @@
 __all__ = ['WordVocab', 'TreeBatch', 'NodeLabels']
 
 # %% ../../../nbs/api/tree/loading/batch.ipynb #e762bb92
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, Self
 from unicodedata import normalize
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastsparana.core.devices import upload
+from fastsparana.tree.loading.scaling import FeatureScaling, scaled_features
 from fastsparana.tree.tree import Tree
 
 Indices = NDArray[np.int64]
@@ -28,6 +31,9 @@ UNKNOWN_WORD = "xxunk"
 class WordVocab:
     "Numbers words. Number 0 stands for every word that is not listed."
 
+    relations: "WordVocab | None" = None  # numbers the relations, if the training trees have any
+    scaling: FeatureScaling | None = None  # normalises the features, if they have any
+
     def __init__(
         self,
         words: Iterable[str],  # The known words; repeats are dropped
@@ -36,6 +42,31 @@ class WordVocab:
         self.lower = lower
         self.words = list(dict.fromkeys([UNKNOWN_WORD, *(map(str.lower, words) if lower else words)]))
         self._numbers = {word: number for number, word in enumerate(self.words)}
+
+    @classmethod
+    def from_trees(
+        cls,
+        trees: Sequence[Tree],  # The training trees
+        min_freq: int = 1,  # Words that are rarer than this are unknown
+        lower: bool = True,  # Whether to ignore case
+        extra_words: Iterable[str] = (),  # Words to know besides
+    ) -> "WordVocab":
+        "The words of `trees`, the most common first, with their relations and the statistics of their features."
+        words = filter(None, chain.from_iterable(tree.node_words for tree in trees))
+        counts = Counter(map(str.lower, words) if lower else words)
+        common = (word for word, count in counts.most_common() if count >= min_freq)
+        return cls(chain(common, extra_words), lower).completed_by(trees)
+
+    def completed_by(self, trees: Sequence[Tree]) -> "WordVocab":
+        "This vocabulary, or a copy with the relations and statistics of `trees` where it has none."
+        names = sorted({name for tree in trees for name in tree.nodes.relations or () if name})
+        relations = self.relations or (WordVocab(names, lower=False) if names else None)
+        scaling = self.scaling or FeatureScaling.of(trees)
+        if relations is self.relations and scaling is self.scaling:
+            return self
+        vocab = copy(self)
+        vocab.relations, vocab.scaling = relations, scaling
+        return vocab
 
     def number(self, word: str) -> int:
         "The row of `word` in the embedding, whether its accents are composed or not."
@@ -63,9 +94,12 @@ def moved_together(parts: Sequence[Any], device: torch.device | str) -> tuple[An
         moved = iter(upload(torch.cat(indices), device).split_with_sizes([each.shape[0] for each in indices]))
     else:
         moved = (each.to(device) for each in indices)
+    changes = [{name: next(moved) for name in names} for names in fields]
+    for part, change in zip(parts, changes, strict=True):
+        if isinstance(part, TreeBatch) and part.features is not None:
+            change["features"] = upload(part.features, device)
     return tuple(
-        replace(part, **{name: next(moved) for name in names}) if names else upload(part, device)
-        for part, names in zip(parts, fields, strict=True)
+        replace(part, **change) if change else upload(part, device) for part, change in zip(parts, changes, strict=True)
     )
 
 
@@ -99,8 +133,15 @@ class TreeBatch:
     layout: LevelLayout  # The levels
     every_node: bool = False  # Whether the model is to classify every node, or the roots alone
     predicted: Tensor | None = None  # Each node's predicted class, which `show_results` draws
+    word_rows: Tensor | None = None  # If nodes share no rows: 1 + where each input row's word is in `words`, or 0
+    relations: Tensor | None = None  # The number of each input row's relation
+    features: Tensor | None = None  # Each input row's normalised features
+    source: "tuple[EncodedTrees, Indices] | None" = field(default=None, compare=False)  # What the batch was cut from
 
-    index_fields = ("words", "node_rows", "root_rows")
+    @property
+    def index_fields(self) -> list[str]:
+        names = ("words", "node_rows", "root_rows", "word_rows", "relations")
+        return [name for name in names if getattr(self, name) is not None]
 
     @classmethod
     def from_trees(
@@ -110,7 +151,7 @@ class TreeBatch:
         every_node: bool = False,  # Whether the model is to classify every node
     ) -> "TreeBatch":
         "A batch made without a `DataLoader`."
-        return EncodedTrees(trees, vocab.number).batch(np.arange(len(trees)), every_node)[0]
+        return EncodedTrees(trees, vocab).batch(np.arange(len(trees)), every_node)[0]
 
     @property
     def shape(self) -> tuple[int]:
@@ -129,11 +170,29 @@ class TreeBatch:
         "A batch of some of the trees, as `Learner.summary` asks for."
         if not isinstance(chosen, slice):
             raise TypeError("A TreeBatch takes only slices. Its trees are in `trees`.")
-        word_rows = np.concatenate([np.arange(self.layout.n_words), self.layout.parent_words])
-        numbers = self.words.numpy(force=True)[word_rows[self.node_rows.numpy(force=True)]]
-        known = dict(zip(chain.from_iterable(tree.node_words for tree in self.trees), numbers.tolist(), strict=True))
-        encoded = EncodedTrees(self.trees, known.__getitem__)
-        return encoded.batch(np.arange(len(self.trees))[chosen], self.every_node)[0].to(self.device)
+        encoded, indices = self._origin()
+        return encoded.batch(indices[chosen], self.every_node)[0].to(self.device)
+
+    def in_sentences(self) -> tuple["TreeBatch", Tensor]:
+        "The batch with an input row for each node that has input, and the input row of each word of its sentences."
+        encoded, indices = self._origin()
+        batch, nodes, roots = encoded.batch(indices, self.every_node, apart=True)
+        rows = encoded.has_input[nodes].cumsum() - 1
+        worded = [
+            root + 1 - tree.n_nodes + np.array(tree.nodes.worded())
+            for root, tree in zip(roots, self.trees, strict=True)
+        ]
+        return batch, torch.from_numpy(rows[np.concatenate(worded)])
+
+    def _origin(self) -> "tuple[EncodedTrees, Indices]":
+        if self.source is None:
+            raise ValueError("This needs a TreeBatch from a loader or from TreeBatch.from_trees.")
+        return self.source
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker process would otherwise send the whole dataset with each batch.
+        source = self.source and (self.source[0].subset(self.source[1]), np.arange(len(self.trees)))
+        return vars(self) | {"source": source}
 
     @classmethod
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -190,19 +249,45 @@ class NodeLabels:
 class EncodedTrees:
     "A list of trees as arrays with an entry for each node, from which any batch can be cut."
 
-    def __init__(self, trees: Sequence[Tree], number: Callable[[str], int]) -> None:
+    def __init__(self, trees: Sequence[Tree], vocab: WordVocab) -> None:
         self.trees = trees
         sizes = [tree.n_nodes for tree in trees]
         self.starts = np.cumsum([0, *sizes])
         words = list(chain.from_iterable(tree.node_words for tree in trees))
-        numbers = {word: -1 if word is None else number(word) for word in set(words)}
+        numbers = {word: -1 if word is None else vocab.number(word) for word in set(words)}
         self.words = np.fromiter(map(numbers.__getitem__, words), np.int32, len(words))
         self.levels = np.fromiter(chain.from_iterable(tree.nodes.levels() for tree in trees), np.int32, len(words))
         parents = np.fromiter(chain.from_iterable(tree.parents for tree in trees), np.int32, len(words))
         in_tree = np.arange(len(words)) - np.repeat(self.starts[:-1], sizes)
         self.steps_up = np.where(parents < 0, 0, parents - in_tree).astype(np.int32)
+        self.features, self.relations, self.has_input = scaled_features(trees, vocab.scaling), None, self.words >= 0
+        if vocab.relations is not None:
+            names = list(chain.from_iterable(tree.relations for tree in trees))
+            numbers = {name: vocab.relations.number(name) if name else 0 for name in set(names)}
+            self.relations = np.fromiter(map(numbers.__getitem__, names), np.int64, len(names))
+        if self.has_data:
+            self.has_input = np.fromiter(chain.from_iterable(tree.nodes.carry_input() for tree in trees), bool)
 
-    def batch(self, indices: Indices, every_node: bool) -> tuple[TreeBatch, Indices, Indices]:
+    @property
+    def has_data(self) -> bool:
+        "Whether nodes have more than words, so that two with one word differ."
+        return self.relations is not None or self.features is not None
+
+    def most_children(self) -> int:
+        children = np.flatnonzero(self.steps_up)
+        return int(np.bincount(children + self.steps_up[children]).max(initial=0))
+
+    def subset(self, indices: Indices) -> "EncodedTrees":
+        from fastsparana.kernels.tree.batches import gather_nodes
+
+        part, (nodes, roots) = copy(self), gather_nodes(indices % len(self.trees), self.starts)
+        part.trees, part.starts = [self.trees[i] for i in indices.tolist()], np.concatenate([[0], roots + 1])
+        for name in ("words", "levels", "steps_up", "features", "relations", "has_input"):
+            if (column := getattr(self, name)) is not None:
+                setattr(part, name, column[nodes])
+        return part
+
+    def batch(self, indices: Indices, every_node: bool, apart: bool = False) -> tuple[TreeBatch, Indices, Indices]:
         "The trees at `indices`, the positions of their nodes in this object's arrays, and of their roots among those."
         from fastsparana.kernels.tree.batches import gather_nodes, lay_out
 
@@ -210,6 +295,19 @@ class EncodedTrees:
         if not trees:
             raise ValueError("A batch needs at least one tree.")
         nodes, roots = gather_nodes(indices % len(self.trees), self.starts)
-        distinct, rows, *layout = lay_out(nodes, self.words, self.levels, self.steps_up)
+        own: dict[str, Any] = {}
+        if apart or self.has_data:
+            positions = np.arange(len(nodes))  # they stand in for the words, so that no two nodes share a row
+            keys = np.where(self.has_input[nodes], positions, -1).astype(np.int32)
+            inputs, rows, *layout = lay_out(positions, keys, self.levels[nodes], self.steps_up[nodes])
+            numbers, word_rows = np.unique(np.append(self.words[nodes[inputs]], -1), return_inverse=True)
+            distinct, own["word_rows"] = numbers[1:].astype(np.int64), torch.from_numpy(word_rows[:-1])
+            for name, column in (("relations", self.relations), ("features", self.features)):
+                own[name] = None if column is None else torch.from_numpy(column[nodes[inputs]])
+        else:
+            distinct, rows, *layout = lay_out(nodes, self.words, self.levels, self.steps_up)
         words, node_rows, root_rows = map(torch.from_numpy, (distinct, rows, rows[roots]))
-        return TreeBatch(trees, words, node_rows, root_rows, LevelLayout(*layout), every_node), nodes, roots
+        batch = TreeBatch(
+            trees, words, node_rows, root_rows, LevelLayout(*layout), every_node, source=(self, indices), **own
+        )
+        return batch, nodes, roots

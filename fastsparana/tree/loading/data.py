@@ -11,14 +11,17 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock, TransformBlock
+import numpy as np
+import pandas as pd
+from fastai.data.block import CategoryBlock, DataBlock, MultiCategoryBlock, RegressionBlock, TransformBlock
 from fastai.data.core import DataLoaders
+from fastai.data.transforms import ColReader, ColSplitter, RandomSplitter
 
 from fastsparana.tree.files.formats import FilePath
 from fastsparana.tree.files.sst import read_sst
 from fastsparana.tree.loading.batch import WordVocab
 from fastsparana.tree.loading.loader import TreeDL
-from fastsparana.tree.loading.transforms import RootScore, TreeClasses, TreeWords, are_scores
+from fastsparana.tree.loading.transforms import RootScore, TreeClasses, TreeColumn, TreeWords, are_scores
 from fastsparana.tree.tree import Tree
 
 # %% ../../../nbs/api/tree/loading/data.ipynb #c749d9d8
@@ -29,6 +32,30 @@ def _new_each_time(transform: Callable[[], Any]) -> type:
 
 def _only_roots_have_scores(trees: Sequence[Tree]) -> bool:
     return not any(any(tree.labels[:-1]) for tree in trees) and are_scores(tree.label for tree in trees)
+
+
+Column = int | str
+
+
+def _as_list(columns: Any) -> list[Any]:
+    return [columns] if isinstance(columns, int | str | np.integer) else list(columns)
+
+
+def _names(df: pd.DataFrame, columns: Any) -> list[Any]:
+    "The names of `columns`, which may be given by their positions."
+    for column in _as_list(columns):
+        if not (-df.shape[1] <= column < df.shape[1] if isinstance(column, int) else column in df.columns):
+            raise ValueError(f"The table has no column {column!r}. Its columns are {list(df.columns)[:20]}.")
+    return [df.columns[each] if isinstance(each, int) else each for each in _as_list(columns)]
+
+
+def _block_for(labels: pd.DataFrame, label_delim: str | None) -> Any:
+    numbers = labels.to_numpy(float) if all(map(pd.api.types.is_numeric_dtype, labels.dtypes)) else None
+    if labels.shape[1] > 1 and numbers is not None and np.isin(numbers, (0, 1)).all():
+        return MultiCategoryBlock(encoded=True, vocab=list(labels.columns))
+    if any(map(pd.api.types.is_float_dtype, labels.dtypes)) and numbers is not None:
+        return RegressionBlock(labels.shape[1])
+    return MultiCategoryBlock() if labels.shape[1] > 1 or label_delim is not None else CategoryBlock()
 
 # %% ../../../nbs/api/tree/loading/data.ipynb #8bedcbc1
 class TreeBlock(TransformBlock):
@@ -58,7 +85,7 @@ class NodeLabelsBlock(TransformBlock):
 
 # %% ../../../nbs/api/tree/loading/data.ipynb #ead0c999
 class TreeDataLoaders(DataLoaders):
-    "`DataLoaders` made from lists of trees. The test split, if there is one, is `dls.test` or `dls[2]`."
+    "`DataLoaders` made from lists or a table of trees. The test split, if there is one, is `dls.test` or `dls[2]`."
 
     @classmethod
     def from_trees(
@@ -94,6 +121,43 @@ class TreeDataLoaders(DataLoaders):
             (block or TreeBlock(), labels), get_items=lambda _: trees, splitter=lambda _: splits, get_y=get_y
         )
         dls = data.dataloaders(None, bs=bs, val_bs=val_bs or max(bs, 256), **kwargs)
+        return cls(*dls.loaders, path=dls.path, device=dls.device)
+
+    @classmethod
+    def from_df(
+        cls,
+        df: pd.DataFrame,  # A row for each tree, or for each pair
+        path: FilePath = ".",  # Where a `Learner` saves
+        valid_pct: float = 0.2,  # The fraction of rows to validate on, unless `valid_col` is given
+        seed: int | None = None,  # The seed of that split
+        tree_col: Column | Sequence[Column] = 0,  # The column of `Tree`s or their brackets, or two for pairs
+        label_col: Column | Sequence[Column] | None = 1,  # The target's columns, or `None` for the nodes' own labels
+        label_delim: str | None = None,  # What separates the labels, if a row has several in one column
+        y_block: Any = None,  # The target's block; by default floats are regressed, and the rest are classes
+        valid_col: Column | None = None,  # A column that is true for the validation rows
+        block: TreeBlock | None = None,  # A `TreeBlock` with options for the words
+        bs: int = 25,  # Trees in a training batch
+        val_bs: int | None = None,  # Trees in any other batch; by default 256, or `bs` if that is more
+        **kwargs: Any,  # Passed to `DataBlock.dataloaders`
+    ) -> "TreeDataLoaders":
+        "Loaders for the trees of a table. Columns are given by name or by position."
+        inputs, targets = _names(df, tree_col), [] if label_col is None else _names(df, label_col)
+        if both := [name for name in targets if name in inputs]:
+            raise ValueError(f"The column {both[0]!r} is given for both the trees and the target. Pass label_col.")
+        for name in inputs + targets + ([] if valid_col is None else _names(df, valid_col)):
+            if (missing := df[name].isna()).any() and not (label_delim is not None and name in targets):
+                raise ValueError(f"The column {name!r} has no value in the row {missing.idxmax()!r}.")
+        getters = [TreeColumn(column, position) for position, column in enumerate(_as_list(tree_col))]
+        if label_col is None:
+            y_block, get_y = y_block or NodeLabelsBlock(), TreeColumn(_as_list(tree_col)[0], 0)
+        else:
+            df = df if label_delim is None else df.fillna(dict.fromkeys(targets, ""))
+            y_block = y_block or _block_for(df[targets], label_delim)
+            get_y = ColReader(_as_list(label_col), label_delim=label_delim)
+        splitter = RandomSplitter(valid_pct, seed) if valid_col is None else ColSplitter(valid_col)
+        blocks = (*[block or TreeBlock()] * len(inputs), y_block)
+        data = DataBlock(blocks, getters=[*getters, get_y], splitter=splitter)
+        dls = data.dataloaders(df, path=path, bs=bs, val_bs=val_bs or max(bs, 256), **kwargs)
         return cls(*dls.loaders, path=dls.path, device=dls.device)
 
     @classmethod

@@ -32,6 +32,12 @@ def transform_of(items: Any, kind: Any) -> Any:
     return next((tfm for tfm in items.tfms.fs if isinstance(tfm, kind)), None)
 
 
+def tree_inputs(dataset: Any) -> dict[int, Any]:
+    "The `TreeWords` of each input that is a tree, by its position."
+    steps = (transform_of(each, TreeWords) for each in dataset.tls[: dataset.n_inp])
+    return {position: step for position, step in enumerate(steps) if step is not None}
+
+
 class EncodedItems:
     "The inputs and targets of some items as arrays."
 
@@ -39,29 +45,44 @@ class EncodedItems:
     drawn: Sequence[Sequence[Any]] = ()
 
     def __init__(self, dataset: Any, columns: Sequence[Sequence[Any]]) -> None:
-        words = transform_of(dataset.tls[0], TreeWords)
-        if words is None or dataset.n_inp != 1:
-            raise ValueError("TreeBlock must be the first block and the only input. For several targets pass n_inp=1.")
-        trees = [tree.binarize() for tree in columns[0]] if words.binarize else columns[0]
-        self.trees = EncodedTrees(trees, words.word_vocab.number)
-        self.targets: list[Any] = []
-        for column, items in zip(columns[1:], dataset.tls[1:], strict=True):
-            if (classes := transform_of(items, TreeClasses)) is None:
-                self.targets.append(fa_collate(column))
-                continue
-            if any(x.parents != y.parents for x, y in zip(columns[0], column, strict=True)):
-                raise ValueError("A tree of labels is not shaped as its tree of words. See Tree.with_labels.")
-            if words.binarize:
-                column = [trees[i] if tree is columns[0][i] else tree.binarize() for i, tree in enumerate(column)]
-            self.targets.append(classes.numbers(column))
+        if not (steps := tree_inputs(dataset)):
+            raise ValueError("A TreeDL needs a TreeBlock among its inputs.")
+        self.columns: list[Any] = []
+        for position, (column, items) in enumerate(zip(columns, dataset.tls, strict=True)):
+            encoded: Any
+            if words := steps.get(position):
+                encoded = EncodedTrees(
+                    [tree.binarize() for tree in column] if words.binarize else column, words.word_vocab
+                )
+            elif classes := transform_of(items, TreeClasses):
+                if position < dataset.n_inp or list(steps) != [0]:
+                    raise ValueError(
+                        "NodeLabelsBlock is a target for a single tree, which is the first block. For several targets pass n_inp=1."
+                    )
+                if any(x.parents != y.parents for x, y in zip(columns[0], column, strict=True)):
+                    raise ValueError("A tree of labels is not shaped as its tree of words. See Tree.with_labels.")
+                if steps[0].binarize:
+                    pairs = zip(columns[0], self.columns[0].trees, column, strict=True)
+                    column = [binary if y is x else x.with_labels(y.labels).binarize() for x, binary, y in pairs]
+                encoded = classes.numbers(column)
+            elif transform_of(items, TreeWords):
+                raise ValueError("A TreeBlock is an input. Pass n_inp, or use NodeLabelsBlock for a tree's labels.")
+            else:
+                encoded = fa_collate(column)
+            self.columns.append(encoded)
+        self.every_node = any(isinstance(each, np.ndarray) for each in self.columns)
 
     def batch(self, indices: Indices) -> tuple[Any, ...]:
-        x, nodes, roots = self.trees.batch(indices, any(isinstance(each, np.ndarray) for each in self.targets))
-        targets = (
-            each[indices] if isinstance(each, Tensor) else NodeLabels(*map(torch.from_numpy, (each[nodes], roots)))
-            for each in self.targets
-        )
-        return x, *targets
+        parts: list[Any] = []
+        for column in self.columns:
+            if isinstance(column, EncodedTrees):
+                trees, nodes, roots = column.batch(indices, self.every_node)
+                parts.append(trees)
+            elif isinstance(column, Tensor):
+                parts.append(column[indices])
+            else:
+                parts.append(NodeLabels(*map(torch.from_numpy, (column[nodes], roots))))
+        return tuple(parts)
 
 # %% ../../../nbs/api/tree/loading/encoding.ipynb #ab700ad8
 _STEADY = (TreeTransform, RootScore, Categorize, OneHotEncode, RegressionSetup, AttrGetter, ItemGetter, ColReader)
@@ -112,7 +133,8 @@ def _lenient(step: Any) -> Any:
 def with_targets(inputs: Any, labelled: Any) -> tuple[Any, EncodedItems | None]:
     "A test set with the targets of `labelled`, if its items are trees that have them."
     words, are_trees = inputs.tls[0], all(isinstance(item, Tree) for item in inputs.items)
-    if not (len(inputs.tls) == 1 < len(labelled.tls) and are_trees and any(any(tree.labels) for tree in words.items)):
+    lacks_targets = len(inputs.tls) == labelled.n_inp == 1 < len(labelled.tls)
+    if not (lacks_targets and are_trees and any(any(tree.labels) for tree in words.items)):
         return inputs, None
     targets = [each._new(words.items, split_idx=1) for each in labelled.tls[1:]]
     for each in targets:
@@ -123,7 +145,7 @@ def with_targets(inputs: Any, labelled: Any) -> tuple[Any, EncodedItems | None]:
         if len(words) > 1:  # `predict` has no use for a target
             warnings.warn(f"This test set has no targets, as its trees' labels give none: {error}", stacklevel=2)
         return inputs, None
-    if all((each == NO_LABEL).all() for each in encoded.targets):
+    if all((each == NO_LABEL).all() for each in encoded.columns[1:]):
         return inputs, None
     for step in filter(None, (transform_of(each, TreeClasses | Categorize) for each in dataset.tls[1:])):
         if unknown := [label for label, number in step.vocab.o2i.items() if number == NO_LABEL and label is not None]:

@@ -7,12 +7,13 @@ __all__ = ['TreeDL']
 
 # %% ../../../nbs/api/tree/loading/loader.ipynb #5c7e2866
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, wraps
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
-from fastai.data.core import TfmdDL
+from fastai.data.core import Datasets, FilteredBase, TfmdDL, test_set
 from fastai.data.load import DataLoader
 from fastai.data.transforms import Category, ToTensor
 from fastai.interpret import plot_top_losses
@@ -20,9 +21,9 @@ from fastai.torch_core import to_cpu
 from fastcore.foundation import L
 from torch import Tensor
 
-from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels, TreeBatch, moved_together
-from fastsparana.tree.loading.encoding import EncodedItems, encode, transform_of, with_targets
-from fastsparana.tree.loading.transforms import TreeClasses
+from fastsparana.tree.loading.batch import NO_LABEL, NodeLabels, TreeBatch, WordVocab, moved_together
+from fastsparana.tree.loading.encoding import EncodedItems, encode, transform_of, tree_inputs, with_targets
+from fastsparana.tree.loading.transforms import TreeClasses, share_vocabulary
 from fastsparana.tree.plots import show_trees
 from fastsparana.tree.tree import Tree
 
@@ -42,11 +43,11 @@ class _Cache:
 
 # %% ../../../nbs/api/tree/loading/loader.ipynb #62f9986c
 class TreeDL(TfmdDL):
-    "Yields a `TreeBatch` and its targets."
+    "Yields a `TreeBatch` for each input that is a tree, and the targets."
 
     def __init__(
         self,
-        dataset: Any,  # `Datasets` whose first block is a `TreeBlock`
+        dataset: Any,  # `Datasets` with a `TreeBlock` among their inputs
         bs: int = 25,  # Trees in a batch
         shuffle: bool = False,  # Whether each epoch has a new order
         num_workers: int | None = 0,  # Processes that make batches
@@ -54,11 +55,31 @@ class TreeDL(TfmdDL):
     ) -> None:
         self._cache = _Cache()
         self._encoded: EncodedItems | None = None  # while this is set, an item is its index
+        if len(steps := tree_inputs(dataset)) > 1 and dataset.split_idx != 1:
+            share_vocabulary(list(steps.values()), (dataset.tls[position] for position in steps))
         super().__init__(dataset, bs=bs, shuffle=shuffle, num_workers=num_workers or 0, **kwargs)
+
+    @property
+    def word_vocab(self) -> WordVocab:
+        "The vocabulary of the first input that is a tree, which the others share."
+        return next(iter(tree_inputs(self.dataset).values())).word_vocab
+
+    def encoded(self) -> EncodedItems:
+        "All the items as arrays, before any `item_tfms`."
+        self._cache.encoded = encode(self.dataset, self._cache.encoded)
+        return self._cache.encoded
+
+    def single_trees(self, items: Sequence[Any]) -> Iterator[TreeBatch]:
+        "Batches of `items` in order, made as those of the first input that is a tree are, with no target."
+        inputs = Datasets(tls=[self.dataset.tls[min(tree_inputs(self.dataset))]])
+        options = {"num_workers": 0, "shuffle": False, "drop_last": False, "do_setup": False}
+        return (batch for batch, *_ in (DataLoader.new(self, test_set(inputs, items), **options) if len(items) else ()))
 
     def new(self, dataset: Any = None, cls: type | None = None, **kwargs: Any) -> Any:
         "A loader like this one, with the given changes."
         is_same = dataset is None or dataset is self.dataset
+        if not is_same:  # fastai takes the last input of a test set for its target
+            dataset.n_inp = min(self.dataset.n_inp, len(dataset.tls))
         dataset, encoded = (dataset, None) if is_same else with_targets(dataset, self.dataset)
         loader = DataLoader.new(self, dataset, cls, do_setup=False, **kwargs)
         loader._cache = self._cache if is_same else _Cache(encoded)
@@ -73,7 +94,7 @@ class TreeDL(TfmdDL):
     def before_iter(self) -> None:
         super().before_iter()
         if len(self.dataset) and not self._changes_items():  # here, so that worker processes inherit the arrays
-            self._encoded = self._cache.encoded = encode(self.dataset, self._cache.encoded)
+            self._encoded = self.encoded()
         else:
             self._encoded = None
 
@@ -113,25 +134,29 @@ class TreeDL(TfmdDL):
 
     def decode_batch(self, b: Sequence[Any], max_n: int = 9, full: bool = True) -> L:
         "The first trees of a batch, each with its targets: a root's label, or for `NodeLabels` a labelled `Tree`."
-        trees = b[0].trees if isinstance(b[0], TreeBatch) else b[0]
-        if isinstance(trees, Tree):  # `Interpretation` spreads the trees out
+        if isinstance(b[0], Tree):  # `Interpretation` spreads the trees of a single input out
             trees = [each for each in b if isinstance(each, Tree)]
-            b = b[len(trees) - 1 :]
-        columns = [list(trees)[:max_n]]
-        for position, target in enumerate(b[1:], 1):
-            if isinstance(target, NodeLabels):
+            b = [trees, *b[len(trees) :]]
+        columns: list[list[Any]] = []
+        for position, part in enumerate(b):
+            if isinstance(part, NodeLabels):
                 classes = transform_of(self.dataset.tls[position], TreeClasses).vocab
-                columns.append(labelled_trees(columns[0], target.nodes, classes))
+                columns.append(labelled_trees(columns[0], part.nodes, classes))
+            elif isinstance(part, Tensor):
+                columns.append([self._decoded(position, value) for value in to_cpu(part)[:max_n]])
             else:
-                columns.append([self._decoded(position, value) for value in to_cpu(target)[:max_n]])
+                columns.append(list(part.trees if isinstance(part, TreeBatch) else part)[:max_n])
         return L(zip(*columns, strict=True))
 
     def _pre_show_batch(self, b: Sequence[Any], max_n: int = 9) -> tuple[Any, Any, L]:
         return self, None, self.decode_batch(b, max_n)
 
     def _show(self, samples: Iterable[Sequence[Any]], titles: Any = None, **kwargs: Any) -> None:
-        classes = getattr(self.dataset, "vocab", None) if len(self.dataset.tls) == 2 else None
-        show_trees([_as_labelled(*sample[:2]) for sample in samples], titles, classes, **kwargs)
+        n_inp, inputs = self.dataset.n_inp, tree_inputs(self.dataset)
+        classes = getattr(self.dataset, "vocab", None) if len(self.dataset.tls) == n_inp + 1 else None
+        trees = [_as_labelled(sample[i], *sample[n_inp : n_inp + 1]) for sample in samples for i in inputs]
+        kwargs["ncols"] = kwargs.get("ncols", 1) * len(inputs)
+        show_trees(trees, titles and [title for title in titles for _ in inputs], classes, **kwargs)
 
     def show_batch(
         self,
@@ -157,16 +182,18 @@ class TreeDL(TfmdDL):
         **kwargs: Any,  # Passed to `show_trees`
     ) -> Any:
         "Draw each tree with its labels, and beside it with the predicted ones."
-        samples = self.decode_batch(b, max_n)
-        trees, nodes = list(samples.itemgot(0)), getattr(b[0], "predicted", None)
-        if nodes is None:
-            predicted = self.decode_batch((trees, out[0] if isinstance(out, tuple) else out), max_n).itemgot(1)
+        samples, n_inp = self.decode_batch(b, max_n), self.dataset.n_inp
+        inputs = [sample[:n_inp] for sample in samples]
+        if (nodes := getattr(b[0], "predicted", None)) is None:
+            predicted = L(
+                self._decoded(n_inp, each) for each in to_cpu(out[0] if isinstance(out, tuple) else out)[:max_n]
+            )
         else:
-            predicted = L(labelled_trees(trees, nodes, self.dataset.vocab))
+            predicted = L(labelled_trees(samples.itemgot(0), nodes, self.dataset.vocab))
         if not show:
             return self, None, samples, predicted
-        pairs = chain.from_iterable(zip(samples, zip(trees, predicted, strict=True), strict=True))
-        return self._show(pairs, ["target", "prediction"] * len(trees), **{"ncols": 2, "ctxs": ctxs, **kwargs})
+        pairs = chain.from_iterable((s, (*x, y)) for s, x, y in zip(samples, inputs, predicted, strict=True))
+        return self._show(pairs, ["target", "prediction"] * len(samples), **{"ncols": 2, "ctxs": ctxs, **kwargs})
 
 # %% ../../../nbs/api/tree/loading/loader.ipynb #8516c67f
 def labelled_trees(trees: Sequence[Tree], numbers: Tensor, classes: Sequence[str]) -> list[Tree]:
@@ -178,15 +205,48 @@ def labelled_trees(trees: Sequence[Tree], numbers: Tensor, classes: Sequence[str
 def _as_labelled(tree: Tree, *targets: Any) -> Tree:
     if not targets:
         return tree
-    return targets[0] if isinstance(targets[0], Tree) else tree.with_root_label(targets[0])
+    if isinstance(targets[0], Tree):
+        return targets[0]
+    return tree.with_root_label(None if targets[0] is None else _short(targets[0]))
+
+
+def _short(target: Any) -> str:
+    "A decoded target as text: a class, several of them, or numbers to four digits."
+    parts = target if isinstance(target, tuple | list | L) else [target]
+    return ";".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in parts)
 
 
 @plot_top_losses.dispatch
 def _plot_top_losses(x: TreeDL, y: Any, samples: Any, outs: Any, raws: Any, losses: Any, **kwargs: Any) -> None:
     # fastai cuts `outs` on the assumption that each tree is a separate input, so the classes come from `raws`.
-    guesses = [x._decoded(1, each) for each in x.dataset.loss_func.decodes(raws)]
+    n_inp = x.dataset.n_inp
+    guesses = [x._decoded(n_inp, each) for each in x.dataset.loss_func.decodes(raws)]
     titles = [
-        f"predicted {guess}, actual {sample[1]}, loss {loss:.2f}"
+        f"predicted {_short(guess)}, actual {_short(sample[n_inp])}, loss {loss:.2f}"
         for guess, sample, loss in zip(guesses, samples, losses.tolist(), strict=True)
     ]
-    x._show([sample[:1] for sample in samples], titles, **kwargs)
+    x._show([sample[:n_inp] for sample in samples], titles, **kwargs)
+
+# %% ../../../nbs/api/tree/loading/loader.ipynb #c014fdd1
+@cache
+def _for_trees(other: type, own: type) -> type:
+    "A loader that draws its items as `other` does, and makes batches as `own` does."
+    if issubclass(other, TreeDL) or issubclass(own, other):
+        return other if issubclass(other, TreeDL) else own
+    return type(f"Tree{other.__name__}", (other, own), {"__reduce__": lambda self: (_bare, (other, own), vars(self))})
+
+
+def _bare(other: type, own: type) -> Any:
+    return object.__new__(_for_trees(other, own))
+
+
+@wraps(FilteredBase.dataloaders)
+def _dataloaders(self: Datasets, *args: Any, **kwargs: Any) -> Any:
+    # `weighted_dataloaders` and `partial_dataloaders` name a loader of their own, which cannot collate trees.
+    own: Any = vars(self).get("_dl_type")
+    if kwargs.get("dl_type") and TreeDL in getattr(own, "__mro__", ()):
+        kwargs["dl_type"] = _for_trees(kwargs["dl_type"], own)
+    return FilteredBase.dataloaders(self, *args, **kwargs)
+
+
+Datasets.dataloaders = _dataloaders

@@ -6,13 +6,13 @@
 __all__ = []
 
 # %% ../../../nbs/api/tree/loading/transforms.ipynb #8fec0c78
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
-from fastai.data.transforms import CategoryMap
+import pandas as pd
+from fastai.data.transforms import CategoryMap, ColReader
 from fasttransform import Transform
 
 from fastsparana.tree.loading.batch import NO_LABEL, Indices, WordVocab
@@ -28,7 +28,7 @@ def _as_tree(item: Any) -> Tree:
             raise ValueError(f"{item[:60]!r} is not a tree in brackets. Parse the sentence first.")
         return Tree.parse(item)
     raise TypeError(
-        f"An item must be a Tree or its brackets, not {type(item).__name__}. See Tree.from_nltk and from_spacy."
+        f"An item must be a Tree or its brackets, not {type(item).__name__}. See Tree.from_nested and from_nltk."
     )
 
 
@@ -49,6 +49,19 @@ class RootScore(Transform):
         return float(tree.label)
 
 
+class TreeColumn(ColReader):
+    "A row's tree. In place of a row, `predict` may be given a pair of trees."
+
+    input_types = (pd.Series, tuple)
+
+    def __init__(self, column: int | str, position: int) -> None:
+        super().__init__(column)
+        self.position = position
+
+    def __call__(self, row: Any, **kwargs: Any) -> Any:
+        return row[self.position] if type(row) is tuple else super().__call__(row)
+
+
 class TreeTransform(Transform):
     input_types = (Tree, str)  # what `predict` and `test_dl` accept
 
@@ -59,6 +72,9 @@ class TreeTransform(Transform):
 class TreeWords(TreeTransform):
     "Holds the `WordVocab`."
 
+    given: WordVocab | None = None  # the user's vocabulary, if there was one
+    is_shared = False  # whether `share_vocabulary` has run
+
     def __init__(
         self, word_vocab: WordVocab | None, min_freq: int, lower: bool, extra_words: Iterable[str], binarize: bool
     ) -> None:
@@ -67,12 +83,25 @@ class TreeWords(TreeTransform):
         self.min_freq, self.lower, self.extra_words, self.binarize = min_freq, lower, list(extra_words), binarize
 
     def setups(self, trees: Any) -> None:
+        trees, self.given = [_as_tree(tree) for tree in trees], self.word_vocab
         if self.word_vocab is None:
-            words = filter(None, chain.from_iterable(_as_tree(tree).node_words for tree in trees))
-            counts = Counter(map(str.lower, words) if self.lower else words)
-            common = (word for word, count in counts.most_common() if count >= self.min_freq)
-            self.word_vocab = WordVocab(chain(common, self.extra_words), self.lower)
+            self.word_vocab = WordVocab.from_trees(trees, self.min_freq, self.lower, self.extra_words)
+        else:
+            self.word_vocab = self.word_vocab.completed_by(trees)
         self.extra_words = []  # so that an export holds them once
+
+
+def share_vocabulary(steps: Sequence[Any], columns: Iterable[Iterable[Tree]]) -> None:
+    "Give the `TreeWords` of several inputs one vocabulary, unless the user gave them different ones."
+    given, first = [step.given for step in steps if step.given is not None], steps[0]
+    agree = all(each.words == given[0].words for each in given) and len({step.word_vocab.lower for step in steps}) == 1
+    if first.is_shared or not agree:
+        return
+    trees, known = list(chain.from_iterable(columns)), chain.from_iterable(step.word_vocab for step in steps)
+    min_freq = min(step.min_freq for step in steps)
+    vocab = given[0].completed_by(trees) if given else WordVocab.from_trees(trees, min_freq, first.lower, known)
+    for step in steps:
+        step.word_vocab, step.is_shared = vocab, True
 
 
 class TreeClasses(TreeTransform):

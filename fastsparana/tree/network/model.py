@@ -6,14 +6,19 @@
 __all__ = ['TreeModel']
 
 # %% ../../../nbs/api/tree/network/model.ipynb #30e891dd
+from typing import Any
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fastsparana.core.devices import undisturbed_randomness
+from fastsparana.core.devices import undisturbed_randomness, upload
 from fastsparana.core.overrides import evaluating
 from fastsparana.tree.loading.batch import LevelLayout, TreeBatch
 from fastsparana.tree.network.fused import fused_dropout, fused_logits, run_fused
+from fastsparana.tree.network.heads import PairHead
+from fastsparana.tree.network.leaves import leaves_size, vectors_in_context
 from fastsparana.tree.network.levels import check_arguments, run_levels, shared_rows, takes_any_arity
 
 # %% ../../../nbs/api/tree/network/model.ipynb #c27bd292
@@ -35,28 +40,49 @@ def _state_size(cell: nn.Module, emb_sz: int) -> int:
     return trials[0].shape[-1]
 
 
-def _not_binary(batch: TreeBatch, cell: nn.Module) -> ValueError:
-    words = next(tree for tree in batch.trees if not tree.is_binary).words
-    return ValueError(
-        f"{type(cell).__name__} needs binary trees, and the tree of {' '.join(words[:8])!r} is not one. Call "
-        "tree.binarize() on each tree or use TreeBlock(binarize=True), or choose cell='child_sum', which takes any tree."
-    )
+def _check_shape(batch: TreeBatch, cell: nn.Module) -> None:
+    "Refuse a batch with a node that `cell` cannot take."
+    name, layout = type(cell).__name__, batch.layout
+    if not takes_any_arity(cell):
+        if not layout.is_binary:
+            raise ValueError(
+                f"{name} needs binary trees whose parents have no word, relation or features, and "
+                f"{next(tree for tree in batch.trees if not tree.is_binary).nodes.title()} is not one. Call tree.binarize() "
+                "on each tree or use TreeBlock(binarize=True), or choose cell='child_sum' or 'ordered', which take any tree."
+            )
+    elif (limit := getattr(cell, "max_children", None)) and np.diff(layout.child_starts).max(initial=0) > limit:
+        for nodes in (tree.nodes for tree in batch.trees):
+            if (counts := np.bincount(nodes.parents[:-1], minlength=1)).max() > limit:
+                raise ValueError(
+                    f"In {nodes.title()}, {nodes.name(int(counts.argmax()))} has {counts.max()} children, and this {name} "
+                    f"takes {limit}. Train one with a larger max_children, or choose cell='child_sum'."
+                )
 
 # %% ../../../nbs/api/tree/network/model.ipynb #5e3a7167
 class TreeModel(nn.Module):
-    "A recursive network that classifies the roots of a `TreeBatch`, or all its nodes."
+    "A recursive network that scores the roots of a `TreeBatch`, all its nodes, or the pairs of two batches."
 
     holds_vectors = False  # set for vectors that were given as frozen, until the user frees them
+    n_trees = 1
+    embedding: Any  # these five are None where the model has no such part
+    leaves: Any
+    relations: Any
+    features: Any
+    target_scale: Any
 
     def __init__(
         self,
         vocab_sz: int,  # Number of words, the unknown word included
-        n_out: int,  # Number of classes
+        n_out: int,  # Number of outputs
         cell: nn.Module,  # Computes parents from their children
-        emb_sz: int | None = None,  # Size of a word's vector; by default the cell's `emb_sz`
-        dropout: float = 0.0,  # Dropout on the states that the classifier reads
+        emb_sz: int | None = None,  # Size of the vectors that the cell takes; by default its `emb_sz`
+        dropout: float = 0.0,  # Dropout on the states that the head reads
         emb_dropout: float = 0.0,  # Dropout on the word vectors
         emb_std: float = 0.1,  # Standard deviation of the random word vectors
+        n_relations: int = 0,  # `len(vocab.relations)`, if the trees have relations
+        n_features: int = 0,  # `vocab.scaling.n_out`, if they have features
+        leaves: nn.Module | None = None,  # A sequence encoder that gives each word its vector in its sentence
+        n_trees: int = 1,  # Trees in an item: 2 for pairs
     ) -> None:
         super().__init__()
         emb_sz = getattr(cell, "emb_sz", None) if emb_sz is None else emb_sz
@@ -64,34 +90,91 @@ class TreeModel(nn.Module):
             raise ValueError(f"Pass emb_sz, the size of the word vectors that {type(cell).__name__} takes.")
         if not (0 <= dropout < 1 and 0 <= emb_dropout < 1):
             raise ValueError(f"A dropout rate is at least 0 and below 1. These are {dropout} and {emb_dropout}.")
-        vectors = torch.randn(vocab_sz, emb_sz).mul_(emb_std)
-        vectors[0] = 0
-        self.embedding = nn.Embedding.from_pretrained(vectors, freeze=False)
-        self.cell = cell
-        self.head = nn.Linear(_state_size(cell, emb_sz), n_out)
-        self.dropout, self.emb_dropout = dropout, emb_dropout
+        if leaves is not None and (size := leaves_size(leaves)) != emb_sz:
+            raise ValueError(f"{type(leaves).__name__} gives a word {size} numbers, and the cell takes {emb_sz}.")
+        self.embedding = self.target_scale = None
+        if lookup_sz := emb_sz if leaves is None else getattr(leaves, "emb_sz", None):
+            vectors = torch.randn(vocab_sz, lookup_sz).mul_(emb_std)
+            vectors[0] = 0
+            self.embedding = nn.Embedding.from_pretrained(vectors, freeze=False)
+        self.leaves, self.cell = leaves, cell
+        self.relations = (
+            nn.Embedding.from_pretrained(torch.zeros(n_relations, emb_sz), False, 0) if n_relations else None
+        )
+        self.features = nn.Linear(n_features, emb_sz, bias=False) if n_features else None
+        size = _state_size(cell, emb_sz)
+        self.head = nn.Linear(size, n_out) if n_trees == 1 else PairHead(size, n_out, n_trees)
+        self.dropout, self.emb_dropout, self.n_trees = dropout, emb_dropout, n_trees
 
-    def _row_states(self, batch: TreeBatch) -> tuple[Tensor, bool]:
-        "The state of each row, and whether the cell ran compiled."
-        if not (batch.layout.is_binary or takes_any_arity(self.cell)):
-            raise _not_binary(batch, self.cell)
-        vectors = fused_dropout(self.embedding(batch.words), self.emb_dropout * self.training)
-        states = run_fused(self.cell, vectors, batch.layout)
-        return (run_levels(self.cell, vectors, batch.layout), False) if states is None else (states, True)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in ("leaves", "relations", "features", "target_scale"):  # a class's default would hide a module
+            if not hasattr(self, name):
+                setattr(self, name, None)
+
+    @property
+    def word_vectors(self) -> nn.Module:
+        "The part that `freeze_vectors` holds: the lookup, or the encoder that stands in for it."
+        return self.leaves if self.embedding is None else self.embedding
+
+    def _words(self, batch: TreeBatch) -> tuple[Tensor, TreeBatch]:
+        "The word's vector of each input row, and the batch, on the model's device, that has those rows."
+        table, p = self.embedding, self.emb_dropout * self.training
+        weight = next(self.head.parameters()) if table is None else table.weight
+        if self.leaves is not None:
+            batch, in_sentences = batch.in_sentences()
+            in_sentences = upload(in_sentences, weight.device)
+        batch, vectors = batch.to(weight.device), None
+        if table is not None:
+            vectors = fused_dropout(table(batch.words), p)
+            if batch.word_rows is not None:
+                vectors = shared_rows(F.pad(vectors, (0, 0, 1, 0)), batch.word_rows)
+            if self.leaves is None:
+                return vectors, batch
+            vectors = vectors.index_select(0, in_sentences)
+        vectors = vectors_in_context(self.leaves, [tree.words for tree in batch.trees], vectors)
+        vectors = upload(vectors, weight.device).to(weight.dtype)
+        vectors = fused_dropout(vectors, p) if table is None else vectors
+        return vectors.new_zeros(batch.layout.n_words, vectors.shape[1]).index_copy(0, in_sentences, vectors), batch
+
+    def _row_states(self, batch: TreeBatch) -> tuple[Tensor, TreeBatch, bool]:
+        "The state of each row, the batch that has those rows, and whether the cell ran compiled."
+        cell = self.cell
+        _check_shape(batch, cell)
+        vectors, batch = self._words(batch)
+        for name, given in (("relations", batch.relations), ("features", batch.features)):
+            if ((layer := getattr(self, name)) is None) != (given is None):
+                raise ValueError(
+                    f"Only the {'batch' if layer is None else 'model'} has {name}. Build the model with tree_model(dls) "
+                    f"or with n_{name}, and the batch with the same dls.word_vocab."
+                )
+            if given is not None:
+                vectors = vectors + layer(given.to(vectors.dtype) if given.is_floating_point() else given)
+        states = run_fused(cell, vectors, batch.layout)
+        return run_levels(cell, vectors, batch.layout) if states is None else states, batch, states is not None
+
+    def root_states(self, batch: TreeBatch) -> Tensor:
+        "A vector for every tree."
+        states, batch, _ = self._row_states(batch)
+        return shared_rows(states, batch.root_rows)
 
     def node_states(self, batch: TreeBatch) -> Tensor:
         "A vector for every node, tree after tree, in post-order."
-        batch = batch.to(self.embedding.weight.device)
-        return shared_rows(self._row_states(batch)[0], batch.node_rows)
+        states, batch, _ = self._row_states(batch)
+        return shared_rows(states, batch.node_rows)
 
-    def forward(self, batch: TreeBatch) -> Tensor:
-        "Logits: a row for each root or, if `batch.every_node`, for each node, tree after tree, in post-order."
-        batch = batch.to(self.embedding.weight.device)
-        (states, compiled), p = self._row_states(batch), self.dropout * self.training
-        if not batch.every_node:
-            return self.head(fused_dropout(shared_rows(states, batch.root_rows), p))
-        logits = fused_logits(self.head, states, batch.node_rows, p) if compiled else None
-        return shared_rows(self.head(fused_dropout(states, p)), batch.node_rows) if logits is None else logits
+    def forward(self, batch: TreeBatch, *others: TreeBatch) -> Tensor:
+        "A row for each root or pair or, if `batch.every_node`, for each node, tree after tree, in post-order."
+        if 1 + len(others) != self.n_trees:
+            raise ValueError(f"This model takes {self.n_trees} batches of trees at once, and got {1 + len(others)}.")
+        head, p = self.head, self.dropout * self.training
+        if batch.every_node and not others:
+            states, batch, compiled = self._row_states(batch)
+            out = fused_logits(head, states, batch.node_rows, p) if compiled else None
+            out = shared_rows(head(fused_dropout(states, p)), batch.node_rows) if out is None else out
+        else:
+            out = head(*(fused_dropout(self.root_states(each), p) for each in (batch, *others)))
+        return out if self.target_scale is None else self.target_scale(out)
 
 # %% ../../../nbs/api/tree/network/model.ipynb #a30d345e
 def tree_models_in(model: nn.Module) -> list[TreeModel]:
