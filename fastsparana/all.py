@@ -7,17 +7,17 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
            'DataParallelEnsembleModule', 'FGECallback', 'SelectMembersCallback', 'EMACallback', 'SWACallback',
            'peak_memory', 'register_weights', 'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames',
-           'measure_sbp', 'SparsityMetric', 'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse',
-           'load_sparse', 'save_sparse', 'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models',
-           'remove_dead_neurons', 'WeightPatch', 'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern',
-           'plot_scores', 'plot_sparsity_curve', 'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros',
-           'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
-           'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
-           'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell',
-           'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees',
-           'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy',
-           'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors',
-           'read_word_vectors']
+           'measure_sbp', 'TensorVideo', 'VideoBlock', 'get_video_files', 'verify_videos', 'SparsityMetric',
+           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse',
+           'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch',
+           'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve',
+           'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback',
+           'SETCallback', 'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback',
+           'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback', 'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves',
+           'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock',
+           'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner',
+           'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel',
+           'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -78,6 +78,8 @@ from .tree.network.model import TreeModel
 from .tree.optimizer import Adagrad
 from .tree.plots import show_trees
 from .tree.tree import Tree
+from .video.data import VideoBlock, get_video_files, verify_videos
+from .video.loader import TensorVideo
 
 hook_learner_load()
 
@@ -108,6 +110,10 @@ _all_ = [
     "stochastic_backprop",
     "plot_kept_frames",
     "measure_sbp",
+    "TensorVideo",
+    "VideoBlock",
+    "get_video_files",
+    "verify_videos",
     "SparsityMetric",
     "layer_table",
     "model_sparsity",

@@ -9,13 +9,16 @@ __all__ = ['SBPCallback', 'sbp_splitter']
 from collections import deque
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
+from fastai.torch_core import rank_distrib
 from torch import Tensor, nn
 
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
 from fastsparana.core.members import module_tree
+from fastsparana.sbp.budget import bytes_in, fitted_ratio, size_text
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.sites import Modules, Ratios, Sampling, Settings, find_sites, is_spatial
 
@@ -24,25 +27,40 @@ class SBPCallback(ScopedCallback):
     "Back-propagate through only some frames or tokens of a model's lower part, and store only their activations."
 
     order = orders.SBP
+    memory_limit: int | None = None
+    _budget_note, _announced = "", None
 
     def __init__(
         self,
-        keep_ratio: Ratios = 0.25,  # The fraction that keeps its gradient, in (0, 1]; or a list, or a dict by module
-        modules: Modules = None,  # Names or submodules; by default a `TimeDistributed` encoder, or the transformer blocks
+        keep_ratio: Ratios
+        | None = None,  # The fraction that keeps its gradient, by default 0.25; or a list, or a dict by module
+        modules: Modules = None,  # Names or submodules; by default a per-frame encoder, the repeated blocks or the 3-D convolutions
         sampler: Sampling = "uniform",  # Or "diverse_feature", "diverse_gradient", "checkerboard", a function
         rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
         *,
+        memory: str
+        | int
+        | None = None,  # In place of a ratio: what a step may take, as in "2GB", above the weights and their gradients
         time_dim: int | None = None,  # The axis of the frames or tokens, where it cannot be inferred
         n_frames: int | None = None,  # The clip length, where time is folded into the batch and it cannot be inferred
         whole_blocks: int | None = None,  # How many top transformer blocks keep all gradients; by default a third
         class_tokens: int | None = None,  # How many leading tokens are always kept; by default the model's class tokens
         token_grid: tuple[int, ...] | None = None,  # The `(time, height, width)` that a flat sequence of tokens forms
     ) -> None:
+        if memory is not None and keep_ratio is not None:
+            raise ValueError("memory= chooses the ratio, so give either it or keep_ratio.")
+        self.memory_limit = None if memory is None else bytes_in(memory)
+        keep_ratio = 0.25 if keep_ratio is None else keep_ratio
         self.sbp_settings = Settings(
             keep_ratio, modules, sampler, rescale, time_dim, n_frames, whole_blocks, class_tokens, token_grid
         )
         self.kept_history: deque[dict[str, Tensor]] = deque(maxlen=100)
         self._engine: Engine | None = None
+
+    @property
+    def keep_ratio(self) -> Ratios:
+        "The ratio that was given, or that `memory` chose for the last fit."
+        return self.sbp_settings.keep_ratio
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"kept_history": deque(maxlen=100), "_engine": None}
@@ -55,6 +73,16 @@ class SBPCallback(ScopedCallback):
         finally:
             self._engine = None
 
+    def before_train(self) -> None:
+        if self._engine is None and self.memory_limit is not None:
+            ratio, peak = fitted_ratio(self.learn, self.sbp_settings, self.memory_limit)
+            self.sbp_settings = replace(self.sbp_settings, keep_ratio=ratio)
+            self._budget_note = (
+                f" That is the highest ratio within {size_text(self.memory_limit)}: the first batch took "
+                f"{size_text(peak)}, beside the weights, their gradients and the optimizer's state."
+            )
+        self._engine = self._engine or Engine(self.sbp_settings)
+
     def during_batch(self) -> AbstractContextManager[None]:
         if not self.learn.training:
             return nullcontext()
@@ -63,7 +91,11 @@ class SBPCallback(ScopedCallback):
 
     def after_batch(self) -> None:
         if self.learn.training and self._engine is not None and not in_lr_find(self.learn):
-            self.kept_history.append(self._engine.kept)
+            self.kept_history.append(kept := self._engine.kept)
+            if kept and (choice := (self.keep_ratio, set(kept))) != self._announced:
+                self._announced = choice
+                if not rank_distrib():
+                    print(self._engine.summary() + self._budget_note)
 
 # %% ../../nbs/api/sbp/callback.ipynb #fd5aac82
 def sbp_splitter(

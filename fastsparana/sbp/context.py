@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -22,6 +22,7 @@ from fastsparana.core.members import ensemble_of, module_tree, one_by_one
 from fastsparana.core.overrides import override_attribute, override_forward
 from fastsparana.sbp.blocks.branches import BlockRun
 from fastsparana.sbp.blocks.finding import has_attention, is_inside
+from fastsparana.sbp.convolutions import KeptSteps
 from fastsparana.sbp.frames.checks import findings_on
 from fastsparana.sbp.frames.encoders import keep_frames, treats_frames_alone
 from fastsparana.sbp.frames.layouts import FrameLayout, clip_shape
@@ -40,6 +41,7 @@ from fastsparana.sbp.sites import (
     is_time_distributed,
     whole_blocks_of,
 )
+from fastsparana.sbp.summary import summary
 
 Forward = Callable[..., Any]
 
@@ -102,6 +104,12 @@ class Engine:
         calls = self._passes[0].calls if self._passes else {}
         return {name: call.mask() for name, call in calls.items() if call.choice.is_ready()}
 
+    def summary(self) -> str:
+        "Sentences that say where the last pass applied SBP, and why there."
+        visits, kept = self._passes[0].visits if self._passes else [], self.kept
+        sites = {visit.site.name: visit.site for visit in reversed(visits) if visit.decision is not None}
+        return summary(self._root, {sites[name]: mask for name, mask in kept.items()})
+
     @contextmanager
     def applied(self, model: nn.Module) -> Iterator[None]:
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
@@ -117,7 +125,7 @@ class Engine:
             stack.callback(self._close)
             stack.enter_context(one_by_one(model, "SBP draws frames for each member"))
             for site in self._sites:
-                wrapper = self._block if site.is_block else self._encoder
+                wrapper = self._block if site.is_block else self._stage if site.is_stage else self._encoder
                 wrapper = self._time_distributed if is_time_distributed(site.module) else wrapper
                 stack.enter_context(_eagerly(site.module, wrapper, site))
                 stack.enter_context(override_attribute(site.module, "_under_sbp", True))
@@ -134,11 +142,6 @@ class Engine:
     def _close(self) -> None:
         if self._passes:
             self._passes[0].draw.close()
-            if self._passes[0].draw.is_barely_read():
-                self._warn_once(
-                    "The loss reads so few frames or tokens that SBP may keep none of them, and the step then teaches "
-                    "the lower part nothing. Give sampler='uniform_where_read'."
-                )
 
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -148,7 +151,12 @@ class Engine:
     def _begin(self, clip: tuple[int, ...] | None) -> ForwardPass:
         self._close()
         findings, device = findings_on(self._root), next(self._root.parameters(), torch.empty(0)).device
-        draw = Draw(self._sampler, [site.ratio for site in self._sites], findings.is_due("gradients", device))
+        reading = findings.reading
+        # A look at the gradients is free on a CPU, and makes the host wait for any other device.
+        looks = (
+            findings.is_due("gradients", device) or device.type == "cpu" or reading.is_scarce or not reading.is_known
+        )
+        draw = Draw(self._sampler, [site.ratio for site in self._sites], reading if looks else None)
         self._passes.appendleft(ForwardPass(self._settings, draw, clip, self._ensemble))
         return self._passes[0]
 
@@ -234,7 +242,7 @@ class Engine:
         is_stepwise = module.low_mem or module.tdim != 1
         clips = 1 if x.ndim == 1 else x.shape[1 if module.tdim % x.ndim == 0 else 0]
         clock = _Clock(running, clips, x.shape[module.tdim], 0 if is_stepwise else None)
-        inner = Site(site.name, module.module, site.ratio)
+        inner = Site(site.name, module.module, site.ratio, is_candidate=site.is_candidate)
 
         def one_call(forward: Forward, *args: Any, **kwargs: Any) -> Any:
             output = self._encoder(inner, forward, *args, **kwargs) if site in self._sites else forward(*args, **kwargs)
@@ -252,7 +260,9 @@ class Engine:
     def _block(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         x = _first_tensor(site, args, kwargs)
         is_ordinary = x.is_nested or (site.encoder and site.encoder.is_chosen)
-        call = None if is_ordinary else self._decide(site, x, lambda run: run.token_call(site, x))
+        # Attention above spreads any loss over all tokens, unless a mask hides them. A class token is never hidden.
+        is_read_widely = site.is_attended and (site.class_tokens > 0 or len(tensors_of((args, kwargs))) == 1)
+        call = None if is_ordinary else self._decide(site, x, lambda run: run.token_call(site, x, is_read_widely))
         if call is None or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         call.observe("features", x)
@@ -261,6 +271,12 @@ class Engine:
             self._running.calls.pop(site.name, None)
             self._running.passed_over.add(site.name)
         return output
+
+    def _stage(self, site: Site, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        x = _first_tensor(site, args, kwargs)
+        call = self._decide(site, x, lambda run: run.stage_call(site, x))
+        with nullcontext() if call is None else KeptSteps(call):
+            return forward(*args, **kwargs)
 
     def _whole_block(self, block: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
         sizes = [each.numel() for each in tensors_of((args, kwargs)) if each.ndim]
@@ -274,7 +290,7 @@ class Engine:
 def stochastic_backprop(
     model: nn.Module,  # Any module, an ensemble, or either in torch's DDP wrapper
     keep_ratio: Ratios = 0.25,  # The fraction of frames or tokens that keep their gradient
-    modules: Modules = None,  # Where to apply SBP; by default a `TimeDistributed` encoder, or the transformer blocks
+    modules: Modules = None,  # Where to apply SBP; by default a per-frame encoder, the repeated blocks or the 3-D convolutions
     sampler: Sampling = "uniform",  # Which frames to keep
     rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
     **options: Any,  # The further arguments of `SBPCallback`

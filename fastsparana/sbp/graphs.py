@@ -112,14 +112,18 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        # Gradients are taken for detached stand-ins and returned, so that each parameter's hooks, and DDP's, fire once.
-        needs = ctx.needs_input_grad[2:]
-        leaves = [each.detach().requires_grad_(need) for each, need in zip(ctx.saved_tensors, needs, strict=True)]
-        with torch.enable_grad(), autocast_to(*ctx.autocast):
-            pairs = [pair for pair in ctx.again(leaves, grads) if pair[0].requires_grad]
-        if pairs:
-            torch.autograd.backward([y for y, _ in pairs], [grad for _, grad in pairs])
-        return None, None, *(each.grad for each in leaves)
+        return None, None, *gradients_through(ctx, ctx.needs_input_grad[2:], grads)
+
+
+def gradients_through(ctx: Any, needs: Sequence[bool], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    "The gradients of an autograd function's saved tensors, by way of its `ctx.again` under its `ctx.autocast`."
+    # Gradients are taken for detached stand-ins and returned, so that each parameter's hooks, and DDP's, fire once.
+    leaves = [each.detach().requires_grad_(need) for each, need in zip(ctx.saved_tensors, needs, strict=True)]
+    with torch.enable_grad(), autocast_to(*ctx.autocast):
+        pairs = [pair for pair in ctx.again(leaves, grads) if pair[0].requires_grad]
+    if pairs:
+        torch.autograd.backward([y for y, _ in pairs], [grad for _, grad in pairs])
+    return [each.grad for each in leaves]
 
 
 def deferred(outputs: list[Tensor], inputs: Sequence[Tensor], again: Again) -> Sequence[Tensor]:

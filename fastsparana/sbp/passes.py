@@ -20,8 +20,9 @@ from fastsparana.core.members import StackedMembers
 from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.blocks.branches import TokenCall, token_units
 from fastsparana.sbp.blocks.finding import token_axes
+from fastsparana.sbp.convolutions import StageCall
+from fastsparana.sbp.frames.calls import FrameCall, call_behind, share_rescaling, watch_loops
 from fastsparana.sbp.frames.checks import findings_on
-from fastsparana.sbp.frames.encoders import FrameCall, call_behind, share_rescaling
 from fastsparana.sbp.frames.layouts import FrameLayout, checked_against_input, infer_layout
 from fastsparana.sbp.graphs import graph_nodes
 from fastsparana.sbp.samplers import Draw, generator_fingerprint
@@ -54,7 +55,7 @@ class ForwardPass:
         if ensemble is not None:
             self.scope = partial(override_attribute, ensemble, "running_member", ensemble.running_member)
         self.visits: list[_Visit] = []
-        self.calls: dict[str, FrameCall | TokenCall] = {}
+        self.calls: dict[str, FrameCall | TokenCall | StageCall] = {}
         self.token_calls: dict[Any, TokenCall] = {}
         self.largest_block = 0  # the size of the largest input of a block under SBP
         self.counts: Counter[str] = Counter()
@@ -111,11 +112,24 @@ class ForwardPass:
     def frame_call(self, site: Site, layout: FrameLayout) -> FrameCall:
         choice = self.draw.choice((layout.frames,), layout.clips)
         call = FrameCall(site.name, layout, choice, site.ratio, self.settings.rescale, self.scope)
+        call.is_first, call.is_late = self.draw.is_first, choice.is_late and not findings_on(site.module).writes_input
         self.calls[site.name] = call
         self.folded_frames = layout.length if site.is_candidate and site.is_trial else self.folded_frames
         return call
 
-    def token_call(self, site: Site, x: Tensor) -> TokenCall | None:
+    def stage_call(self, site: Site, x: Tensor) -> StageCall | None:
+        "None where the stage is given no clips, as a head is."
+        if "gradients" in self.draw.sampler.needs:
+            raise ValueError(
+                "3-D convolutions store their kept time steps before any gradient exists. Use another sampler."
+            )
+        if x.ndim != 5:
+            return None
+        call = self.calls[site.name] = StageCall(self.draw, site.ratio, self.settings.rescale, x)
+        self.is_temporal = False
+        return call
+
+    def token_call(self, site: Site, x: Tensor, is_read_widely: bool) -> TokenCall | None:
         "None where the block lies above an encoder, or has only class tokens."
         time_dim = self.settings.time_dim if x.ndim == 3 and not self.has_frames else None
         if time_dim not in (None, 0, 1):
@@ -133,7 +147,13 @@ class ForwardPass:
         key = shape, stride, class_tokens, site.ratio, site.cell
         if key not in self.token_calls:
             choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)
-            self.token_calls[key] = TokenCall(choice, site.ratio, self.settings.rescale, stride, class_tokens, units)
+            is_late = (
+                "gradients" in choice.sampler.needs or choice.is_late or (self.draw.is_first and not is_read_widely)
+            )
+            choice.is_final |= not is_late
+            self.token_calls[key] = TokenCall(
+                choice, site.ratio, self.settings.rescale, stride, class_tokens, units, is_late
+            )
         self.calls[site.name] = self.token_calls[key]
         return self.token_calls[key]
 
@@ -144,6 +164,8 @@ class ForwardPass:
                     f"SBP took {name!r} to be called once for each of {frames} time steps, and it was called "
                     f"{self.counts[name]} times. Give the clip length as n_frames=, or the time axis as time_dim=."
                 )
+        if self.loops:
+            watch_loops(outputs)
         if self.settings.rescale and self.has_frames and len(self.calls) > 1:
             share_rescaling(outputs)
 

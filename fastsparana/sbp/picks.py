@@ -70,6 +70,10 @@ class Pick:
     def index_on(self, device: torch.device) -> Tensor:
         return self.index if device.type == "cpu" else self.order_on(device)[:, : self.index.shape[1]]
 
+    def weights_like(self, x: Tensor) -> Tensor:
+        "The factors of the kept positions, with the type and the device of `x`."
+        return self.once((x.device, x.dtype), lambda: self._weights_like(x))
+
     def _weights_like(self, x: Tensor) -> Tensor:
         weights = self.factors.gather(1, self.index)
         if x.device.type in ("cpu", "cuda") or len(weights.unique()) > 8:
@@ -93,7 +97,7 @@ class Pick:
         if weighted and self.factors.is_floating_point():
             shape = [1] * kept.ndim
             shape[0], shape[axis + 1] = index.shape
-            kept = kept * self.once((kept.device, kept.dtype), lambda: self._weights_like(kept)).view(shape)
+            kept = kept * self.weights_like(kept).view(shape)
         return kept.flatten(axis, axis + 2)
 
     def take_like(self, full: Tensor, shape: Sequence[int], weighted: bool = False) -> Tensor:
@@ -114,3 +118,18 @@ class Pick:
         rows = torch.arange(math.prod(shape[: axis + 1]), device=kept.device).view(shape[: axis + 1])
         whole = kept.new_full((rows.numel(), *shape[axis + 1 :]), fill)
         return whole.index_copy_(0, self.take(rows, axis).flatten(), kept.flatten(0, axis)).view(shape)
+
+# %% ../../nbs/api/sbp/picks.ipynb #5d7c12ca
+class Bits:
+    "A mask of zeros and ones, at one bit an entry."
+
+    def __init__(self, mask: Tensor) -> None:
+        self.shape = mask.shape
+        padded = torch.zeros(-(-mask.numel() // 8) * 8, dtype=torch.bool, device=mask.device)
+        padded[: mask.numel()].view(mask.shape).copy_(mask)
+        # The product gathers the low bit of each of a word's eight bytes in its top byte.
+        self.bytes = (padded.view(torch.int64).mul_(0x0102040810204080) >> 56).to(torch.uint8)
+
+    def unpacked(self) -> Tensor:
+        bits = 1 << torch.arange(8, device=self.bytes.device, dtype=torch.uint8)
+        return (self.bytes[:, None] & bits).bool().flatten()[: math.prod(self.shape)].view(self.shape)

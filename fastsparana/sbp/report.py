@@ -10,7 +10,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,11 +24,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fastsparana.core.devices import synchronize
-from fastsparana.core.learner.passes import side_pass, to_data_device
+from fastsparana.core.learner.passes import to_data_device
 from fastsparana.core.members import module_tree, unwrapped
 from fastsparana.core.memory import peak_memory, reports_memory
 from fastsparana.core.overrides import override_forward
 from fastsparana.sbp.blocks.finding import blocks_of
+from fastsparana.sbp.budget import Meter, Method, first_batch, measured_step
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.context import Engine
 from fastsparana.sbp.plots import draw_kept_by_ratio
@@ -76,10 +77,6 @@ def checkpointed(model: nn.Module, sites: Sequence[Site]) -> Iterator[None]:
         yield
 
 # %% ../../nbs/api/sbp/report.ipynb #74cc2208
-Method = Callable[[], AbstractContextManager[Any]]
-Meter = Callable[[Callable[[], None], torch.device], float]
-
-
 def _seconds(step: Callable[[], None], device: torch.device) -> float:
     synchronize(device)
     start = time.perf_counter()
@@ -90,20 +87,6 @@ def _seconds(step: Callable[[], None], device: torch.device) -> float:
 
 def _mebibytes(step: Callable[[], None], device: torch.device) -> float:
     return peak_memory(step, device) / 2**20 if reports_memory(device) else math.nan
-
-
-def _one_step(learn: Learner, batch: Any, method: Method, device: torch.device, meter: Meter) -> float:
-    with side_pass(learn, [batch], training=True, train_model=True, gradients=True) as steps:
-        for parameter in (each for each in learn.model.parameters() if each.requires_grad):
-            parameter.grad = torch.zeros_like(parameter)
-
-        def step() -> None:
-            with method():
-                if (loss := next(steps).loss) is None:
-                    raise ValueError("measure_sbp needs a batch with targets, from which to take a loss.")
-                loss.backward()
-
-        return meter(step, device)
 
 
 def _measure(steps: dict[str, Callable[[Meter], float]], repeats: int) -> pd.DataFrame:
@@ -152,15 +135,12 @@ def measure_sbp(
     model, tree, device = unwrapped(learn.model), module_tree(learn.model), to_data_device(learn)
     sites = find_sites(tree, settings := replace(given, keep_ratio=1, **options))
     sites += folded_encoders_of(tree, settings, sites)
-    if batch is None:
-        with side_pass(learn, training=True):
-            batch = next(iter(learn.dl))
-    items = to_device(tuple(batch), device)
+    items = to_device(tuple(first_batch(learn) if batch is None else batch), device)
     methods: dict[str, Method] = {"ordinary": nullcontext}
     if tree is model:  # a checkpoint would find an ensemble's stacked weights in place of the member's
         methods["checkpointing"] = partial(checkpointed, tree, sites)
     methods |= {f"SBP {ratio:g}": partial(engine.applied, model) for ratio, engine in engines.items()}
-    table = _measure({name: partial(_one_step, learn, items, each, device) for name, each in methods.items()}, repeats)
+    table = _measure({name: partial(measured_step, learn, items, each) for name, each in methods.items()}, repeats)
     table = table.reindex(["ordinary", "checkpointing", *table.index[-len(ratios) :]])
     table.insert(0, "keep_ratio", [1.0, 1.0, *ratios])
     if plot:

@@ -10,6 +10,8 @@ import hashlib
 import inspect
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,11 +44,16 @@ def diverse_gradient(n: int, k: int, gradients: Tensor) -> tuple[Tensor, Tensor]
     return _uniform_by_rank(gradients, k)
 
 
-def uniform_where_read(n: int, k: int, gradients: Tensor) -> tuple[Tensor, Tensor]:
-    "`uniform` over the indices that have a gradient, or all of them and some others if they are fewer than `k`."
-    is_read = gradients != 0
-    ranks, probability = zip(*(uniform(max(count, k), k) for count in is_read.sum(1).tolist()), strict=True)
-    return is_read.byte().argsort(descending=True, stable=True).gather(1, torch.stack(ranks)), torch.stack(probability)
+def _where_read(n: int, k: int, gradients: Tensor) -> tuple[Tensor, Tensor]:
+    "`uniform` over the indices that have a gradient. If they are fewer than `k`, all of them and `uniform` over the rest."
+    rows = []
+    for is_read in gradients != 0:
+        read, others = is_read.nonzero()[:, 0], (~is_read).nonzero()[:, 0]
+        parts = [(read, min(len(read), k)), (others, k - len(read))]
+        drawn = [(each, *uniform(len(each), count)) for each, count in parts if count > 0]
+        rows.append((torch.cat([each[at] for each, at, _ in drawn]), torch.cat([chance for *_, chance in drawn])))
+    indices, chances = zip(*rows, strict=True)
+    return torch.stack(indices), torch.stack(chances)
 
 
 def checkerboard(n: int, k: int, grid: tuple[int, ...]) -> Tensor:
@@ -60,7 +67,7 @@ def checkerboard(n: int, k: int, grid: tuple[int, ...]) -> Tensor:
 
 
 _SAMPLERS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (uniform, diverse_feature, diverse_gradient, checkerboard, uniform_where_read)
+    each.__name__: each for each in (uniform, diverse_feature, diverse_gradient, checkerboard)
 }
 
 # %% ../../nbs/api/sbp/samplers.ipynb #d337db44
@@ -72,7 +79,7 @@ class Sampler:
         if not callable(function):
             raise ValueError(f"sampler must be a function or one of {', '.join(_SAMPLERS)}, not {sampler!r}.")
         self.function: Callable[..., Any] = function
-        signature = inspect.signature(function)
+        self.is_named, signature = isinstance(sampler, str), inspect.signature(function)
         self.needs = signature.parameters.keys() & {"features", "gradients", "grid"}
         try:
             signature.bind(1, 1, **dict.fromkeys(self.needs))
@@ -105,29 +112,51 @@ def generator_fingerprint() -> int:
     return int.from_bytes(hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=7).digest())
 
 
+@dataclass
+class Reading:
+    "What the gradients have shown of the frames or tokens that a model's loss reads."
+
+    is_known: bool = False
+    is_scarce: bool = False  # whether it has ever read so few that a draw could miss them all
+
+
 class Choice:
     "The nested kept sets of one grid of frames or tokens, made when first asked for."
 
     def __init__(self, sampler: Sampler, ratios: Iterable[float], seed: int, grid: tuple[int, ...], clips: int) -> None:
         self.sampler, self.ratios, self.seed, self.grid, self.clips = sampler, ratios, seed, grid, clips
-        self.is_watched = False  # whether it is told the gradients although its sampler does not read them
+        self.reading: Reading | None = None  # where to note what the gradients show, if they are looked at
+        self.is_late = False  # whether a revision is likely enough to store more for it
+        self.is_final = False  # whether a module has stored too little for a revision
         self._norms: dict[str, Tensor] = {}
         self._weights: dict[float, Tensor] = {}
 
     def wants(self, name: str) -> bool:
-        "Whether the sampler still waits for its `features` or `gradients`."
-        return (name in self.sampler.needs or (self.is_watched and name == "gradients")) and name not in self._norms
+        "Whether it still waits for the `features` or the `gradients`."
+        is_watched = name == "gradients" and self.reading is not None
+        return (name in self.sampler.needs or is_watched) and name not in self._norms
 
     def is_ready(self) -> bool:
         return self.sampler.needs - {"grid"} <= self._norms.keys()
 
-    def is_barely_read(self) -> bool:
-        "Whether the gradient of some clip has reached so few indices that a draw can well miss them all."
-        if not self.is_watched or "gradients" not in self._norms:
-            return False
+    def settled(self) -> "Choice":
+        "This choice, or another if the gradients have shown that it could miss all that the loss reads of some clip."
+        return self if self.reading is None or "gradients" not in self._norms else self._revision or self
+
+    @cached_property
+    def _revision(self) -> "Choice | None":
+        assert self.reading is not None
         n, read = math.prod(self.grid), self._norms["gradients"].count_nonzero(1)
         k = kept_count(n, min(self.ratios))
-        return bool(((read > 0) & (read <= min(n / 2, 2 * n / k, n - k))).any())
+        could_miss = (read > 0) & (read <= n - k) & ((1 - k / n) ** read > 1e-6)
+        self.reading.is_known |= bool(read.any())
+        self.reading.is_scarce |= bool(could_miss.any())
+        if self.is_final or not could_miss.any():
+            return None
+        revision = Choice(Sampler(_where_read), self.ratios, self.seed, self.grid, self.clips)
+        revision._norms = self._norms
+        revision._weights = {r: revision.weights(r).where(could_miss[:, None], self.weights(r)) for r in self.ratios}
+        return revision
 
     def tell(self, name: str, norms: Tensor) -> None:
         "Add the norms of one more tensor to the `features` or `gradients`."
@@ -156,18 +185,17 @@ class Choice:
 class Draw:
     "The choices of one forward pass."
 
-    def __init__(self, sampler: Sampler, ratios: Iterable[float], is_watched: bool = False) -> None:
+    def __init__(self, sampler: Sampler, ratios: Iterable[float], reading: Reading | None = None) -> None:
         self.sampler, self.ratios, self.seed = sampler, list(ratios), generator_fingerprint()
-        self._is_watched = is_watched and "gradients" not in sampler.needs
+        self._reading = reading if sampler.is_named and min(self.ratios, default=1) < 1 else None
+        self.is_first = self._reading is not None and not self._reading.is_known
         self._choices: dict[tuple[tuple[int, ...], int], Choice] = {}
 
     def choice(self, grid: tuple[int, ...], clips: int = 1) -> Choice:
-        choice = self._choices.setdefault((grid, clips), Choice(self.sampler, self.ratios, self.seed, grid, clips))
-        choice.is_watched = self._is_watched
-        return choice
-
-    def is_barely_read(self) -> bool:
-        return any(each.is_barely_read() for each in self._choices.values())
+        if (grid, clips) not in self._choices:
+            choice = self._choices[grid, clips] = Choice(self.sampler, self.ratios, self.seed, grid, clips)
+            choice.reading, choice.is_late = self._reading, self._reading is not None and self._reading.is_scarce
+        return self._choices[grid, clips]
 
     def close(self) -> None:
         "Make sure that the next pass gets another seed, even if the model draws no random number."

@@ -23,6 +23,7 @@ from fastsparana.sbp.blocks.finding import (
     is_inside,
     is_stock_block,
     outermost,
+    stages_of,
 )
 from fastsparana.sbp.graphs import is_instance
 from fastsparana.sbp.samplers import Sampler
@@ -89,11 +90,13 @@ class Site:
     name: str
     module: nn.Module
     ratio: float = 1.0
-    is_block: bool = False  # or else a per-frame encoder
+    is_block: bool = False
+    is_stage: bool = False  # of a network of 3-D convolutions. What is neither is a per-frame encoder
     is_candidate: bool = False  # found and not named, so the forward pass may still show it to be a head
     is_trial: bool = False  # an encoder only if its input shows that it is one
     encoder: "Site | None" = None  # what takes this block's place if that is given frames and treats each alone
     is_chosen: bool = False  # how the trial ended
+    is_attended: bool = False  # whether a block above it has attention, and keeps all its gradients
     class_tokens: int = 0
     cell: int = 1  # the side of the square of its tokens that the top block under SBP sees as one
 
@@ -121,6 +124,7 @@ def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, skips_
     encoders = outermost(name for name, m in modules.items() if is_time_distributed(m) and list(m.parameters()))
     if any(is_spatial(modules[name]) for name in encoders):
         return encoders
+    blocks = blocks or ([] if encoders else stages_of(model))
     if blocks and whole_blocks is not None and whole_blocks >= len(blocks):
         raise ValueError(f"whole_blocks={whole_blocks} leaves none of the model's {len(blocks)} blocks to SBP.")
     if skips_frozen and whole_blocks is None:
@@ -175,7 +179,8 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
     names = [name for group in groups for name in group]
     if not names:
         raise ValueError(
-            f"SBP found no TimeDistributed encoder and no repeated block in this {type(model).__name__}. {HOW_TO_NAME}"
+            "SBP found no TimeDistributed encoder, no repeated block and no 3-D convolutions in this "
+            f"{type(model).__name__}. {HOW_TO_NAME}"
         )
     for i, name in enumerate(names):
         if name in names[:i] or any(is_inside(name, other) for other in names):
@@ -193,6 +198,7 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
         if any(isinstance(each, ScriptModule) for each in site.module.modules()):
             raise TypeError(f"{site.name!r} holds a TorchScript module, inside which SBP cannot see. Use the original.")
         site.is_block, site.is_candidate = site.name in blocks, named is None
+        site.is_stage = site.is_candidate and not site.is_block and not is_time_distributed(site.module)
     if (settings.class_tokens, settings.token_grid) == (None, None):
         for name in encoders:
             own = [site for site in sites if site.is_block and (site.name == name or is_inside(site.name, name))]
@@ -201,7 +207,11 @@ def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) 
                 for site in own:
                     site.encoder = encoder
     widths = {site: _width(site.module) for site in sites if site.is_block}
+    is_attended = (
+        bool(widths) and blocks[-1] not in names and any(map(has_attention, model.get_submodule(blocks[-1]).modules()))
+    )
     for site, own_width in widths.items():
+        site.is_attended = is_attended
         given = settings.class_tokens
         site.class_tokens = class_tokens_of(model, site.name) if given is None else given
         site.cell = 2 ** sum(width > own_width for width in set(widths.values()))

@@ -106,28 +106,52 @@ def test_temporal_blocks_alone_are_reported():
     assert list(sbp.kept) == ["blocks.layers.0", "blocks.layers.1"]
 
 
-@pytest.mark.parametrize("low_mem", [False, True])
-def test_frames_are_chosen_among_those_that_the_loss_reads(low_mem):
-    read = torch.tensor([[0] * 7 + [1], [1] * 3 + [0] * 5])
-    model = Apply(lambda self, x: self.cnn(x) * read[..., None], cnn=TimeDistributed(encoder(False), low_mem=low_mem))
+READERS = {
+    "folded": (lambda self, x: self.cnn(x), {}),
+    "one step at a time": (lambda self, x: self.cnn(x), {"low_mem": True}),
+    "in the model's own loop": (lambda self, x: torch.stack([self.cnn(each) for each in x.unbind(1)], 1), None),
+}
+
+
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("layout", READERS)
+def test_frames_are_chosen_among_those_that_the_loss_reads(layout, norm):
+    (encode, options), read = READERS[layout], torch.tensor([[0] * 7 + [1], [1] * 3 + [0] * 5])
+    cnn = encoder(norm, 0.1) if options is None else TimeDistributed(encoder(norm, 0.1), **options)
+    model = Apply(lambda self, x: encode(self, x) * read[..., None], cnn=cnn, loops=options is None)
     reference, x = copy.deepcopy(model), clips()
-    with pytest.warns(UserWarning, match="uniform_where_read"), stochastic_backprop(model):
-        step(model, [x])
-    with stochastic_backprop(model, sampler="uniform_where_read") as sbp:
-        for seed in range(8):
+    for seed in range(6):
+        with stochastic_backprop(model, modules="cnn") as sbp:
             actual = step(model, [x], seed)
+        with oracle(reference, sbp.kept):
+            assert_same(actual, step(reference, [x], seed))
+        assert (sbp.kept["cnn"] * read).sum(1).tolist() == [1, 2]
+
+
+def test_a_padded_clip_in_a_later_batch_is_noticed_at_once():
+    model = Apply(lambda self, x, read: self.cnn(x) * read, cnn=TimeDistributed(encoder(False)))
+    reference, x, read = copy.deepcopy(model), clips(1, 16), torch.ones(1, 16, 1)
+    with stochastic_backprop(model) as sbp:
+        for seed in range(8):
+            read[:, 1:] = seed < 5
+            actual = step(model, [x, read], seed)
             with oracle(reference, sbp.kept):
-                assert_same(actual, step(reference, [x], seed))
-            assert (sbp.kept["cnn"] * read).sum(1).tolist() == [1, 2]
+                assert_same(actual, step(reference, [x, read], seed))
+            assert actual["grads"]["cnn.module.0.weight"].any()
+
+
+def test_rescaling_stays_unbiased_where_few_frames_are_read():
+    model, x = Apply(lambda self, x: self.cnn(x)[:, :4], cnn=TimeDistributed(nn.Linear(3, 2))), torch.ones(1, 8, 3)
+    with stochastic_backprop(model, rescale=True):
+        model(x).sum().backward()
+    assert model.cnn.module.bias.grad.tolist() == [4, 4]
 
 
 def test_tokens_are_chosen_among_those_that_the_loss_reads():
     blocks = nn.TransformerEncoder(nn.TransformerEncoderLayer(6, 2, 8, batch_first=True), 2)
     model = Apply(lambda self, x: self.blocks(x)[:, -1], blocks=blocks)
     reference, x = copy.deepcopy(model), torch.randn(2, 16, 6)
-    with pytest.warns(UserWarning, match="uniform_where_read"), stochastic_backprop(model, modules="blocks"):
-        step(model, [x])
-    with stochastic_backprop(model, modules="blocks", sampler="uniform_where_read") as sbp:
+    with stochastic_backprop(model, modules="blocks") as sbp:
         for seed in range(4):
             actual = step(model, [x], seed)
             with oracle(reference, sbp.kept):

@@ -67,9 +67,7 @@ def test_nothing_found_says_how_to_name_modules():
         applied_to(Apply(lambda self, x: x, unused=encoder()), clips(), modules="unused")
 
 
-@pytest.mark.parametrize(
-    "ratio", [0, -0.1, 1.5, 25, float("nan"), "0.25", None, True, [], {}, [0.5, 2], {"encoder": 0}]
-)
+@pytest.mark.parametrize("ratio", [0, -0.1, 1.5, 25, float("nan"), "0.25", True, [], {}, [0.5, 2], {"encoder": 0}])
 def test_bad_ratios(ratio):
     with pytest.raises(ValueError, match=r"in \(0, 1\]"):
         SBPCallback(ratio)

@@ -37,6 +37,7 @@ class TokenCall:
     stride: int  # the input is `(anything, tokens, stride)`
     class_tokens: int  # at the start, and always kept
     units: Tensor  # for each other token, its index among the things that the sampler chooses from
+    is_late: bool = False  # whether all tokens are stored, so that the backward pass may choose among them
 
     @property
     def n(self) -> int:
@@ -48,6 +49,11 @@ class TokenCall:
         weights = torch.cat([weights.new_ones(1, self.class_tokens), weights], 1)
         return Pick(weights if self.rescale else weights.bool())
 
+    def settled(self) -> "TokenCall":
+        "This call, with the tokens that are kept once the gradient is known."
+        choice = self.choice.settled()
+        return self if choice is self.choice else self.pick.once("revised", partial(replace, self, choice=choice))
+
     def observe(self, name: str, x: Tensor) -> None:
         "Give the sampler the norms of `x`, if it waits for them."
         if self.choice.wants(name):
@@ -56,7 +62,7 @@ class TokenCall:
             self.choice.tell(name, torch.bincount(self.units, squares, math.prod(self.choice.grid)).sqrt()[None])
 
     def mask(self) -> Tensor:
-        return self.pick.mask
+        return self.settled().pick.mask
 
 
 def token_units(draw: Draw, shape: Sequence[int], grid: tuple[int, ...] | None, cell: int) -> tuple[Choice, Tensor]:
@@ -86,15 +92,15 @@ def _recomputed(trace: Trace, y: Tensor, call: TokenCall | None) -> Tensor:
         rerun, stored = Rerun([], replace(rerun.output, step=None), n, stride), [y]
     if call is None:
         return deferred([y], stored, lambda stored, grads: [(rerun(stored, None, kind), grads[0])])[0]
-    is_late = "gradients" in call.choice.sampler.needs
 
     def again(stored: Sequence[Tensor], grads: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
         call.observe("gradients", grads[0])
-        kept = rerun(rerun.kept_parts(stored, call.pick) if is_late else stored, call.pick, kind)
-        grad = call.pick.take(grads[0].reshape(-1, call.n, call.stride), 1, weighted=True)
+        pick = call.settled().pick
+        kept = rerun(rerun.kept_parts(stored, pick) if call.is_late else stored, pick, kind)
+        grad = pick.take(grads[0].reshape(-1, call.n, call.stride), 1, weighted=True)
         return [(kept, grad.view(kept.shape))]
 
-    return deferred([y], stored if is_late else rerun.kept_parts(stored, call.pick), again)[0]
+    return deferred([y], stored if call.is_late else rerun.kept_parts(stored, call.pick), again)[0]
 
 
 def _is_fastai_tensor(x: Tensor) -> bool:

@@ -102,6 +102,21 @@ def _blocks_among(modules: dict[str, nn.Module]) -> list[str]:
     blocks |= {name for name in names if not any(is_inside(other, name) for other in blocks)}
     return outermost(name for name in modules if name in blocks)
 
+# %% ../../../nbs/api/sbp/blocks/finding.ipynb #17dc0d79
+def stages_of(model: nn.Module) -> list[str]:
+    "The parts of a network of 3-D convolutions, in order: the largest that hold at most a quarter of them each."
+    layers = [name for name, each in model.named_modules() if isinstance(each, nn.Conv3d)]
+    if len(layers) < 2:
+        return []
+
+    def is_stage(name: str, module: nn.Module) -> bool:
+        count = sum(layer == name or is_inside(layer, name) for layer in layers)
+        is_called = type(module).forward is not nn.Module.forward
+        has_part = count or isinstance(module, nn.BatchNorm3d | nn.ReLU)
+        return bool(has_part) and is_called and count <= max(1, len(layers) / 4)
+
+    return outermost(name for name, each in model.named_modules() if is_stage(name, each))
+
 # %% ../../../nbs/api/sbp/blocks/finding.ipynb #131f1ba6
 def class_tokens_of(model: nn.Module, block: str) -> int:
     "How many class tokens the nearest module around `block`, or that module's embeddings, puts before the others."

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from fastsparana.sbp.graphs import autocast_now
 from fastsparana.sbp.picks import NotSeparableError
+from fastsparana.sbp.samplers import Reading
 
 # %% ../../../nbs/api/sbp/frames/checks.ipynb #a313aa72
 @dataclass
@@ -27,7 +28,9 @@ class Findings:
     calls: Counter[Hashable] = field(default_factory=Counter)
     layouts: dict[Any, Any] = field(default_factory=dict)  # each as it proved to be
     is_per_frame: dict[Any, bool] = field(default_factory=dict)  # by the axis of the frames, and the number of axes
+    reading: Reading = field(default_factory=Reading)
     has_side_outputs: bool = False
+    writes_input: bool = False
     changes: int = 0  # how many passes in chunks were given up because they changed the module
 
     def is_due(self, question: Hashable, device: torch.device, counts: bool = True) -> bool:
@@ -41,6 +44,12 @@ _FINDINGS: WeakKeyDictionary[nn.Module, Findings] = WeakKeyDictionary()
 
 def findings_on(module: nn.Module) -> Findings:
     return _FINDINGS.get(module) or _FINDINGS.setdefault(module, Findings())
+
+
+def check_again(model: nn.Module) -> None:
+    "Have the next pass through `model` make every check."
+    for module in filter(_FINDINGS.__contains__, model.modules()):
+        _FINDINGS[module].calls.clear()
 
 
 @contextmanager

@@ -8,9 +8,8 @@ __all__ = []
 # %% ../../../nbs/api/sbp/frames/encoders.ipynb #57433227
 import random
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from contextlib import nullcontext
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -19,6 +18,8 @@ from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState
+from fastsparana.core.overrides import override_attribute
+from fastsparana.sbp.frames.calls import FrameCall, graft
 from fastsparana.sbp.frames.checks import check_repeated, explained, findings_on, precision_of
 from fastsparana.sbp.frames.layouts import FrameLayout
 from fastsparana.sbp.frames.replay import Recording
@@ -26,70 +27,16 @@ from fastsparana.sbp.frames.side_outputs import HollowGraph, hook_tables
 from fastsparana.sbp.frames.state import ModuleState
 from fastsparana.sbp.frames.tape import Tape, TapeNeededError
 from fastsparana.sbp.graphs import (
+    Again,
     deferred,
     graph_nodes,
     in_backward,
-    plain,
     split_tensors,
     tensors_of,
-    typed_like,
     without_graph,
 )
-from fastsparana.sbp.picks import Pick
-from fastsparana.sbp.samplers import Choice
 
 # %% ../../../nbs/api/sbp/frames/encoders.ipynb #d8bdb525
-@dataclass(eq=False)
-class FrameCall:
-    "Which frames one call of an encoder keeps."
-
-    name: str
-    layout: FrameLayout
-    choice: Choice
-    ratio: float
-    rescale: bool
-    # Entered again if the backward pass repeats the call.
-    scope: Callable[[], AbstractContextManager[Any]] = nullcontext
-    weighted_above: float | None = None  # the ratio for which a layer above has rescaled the gradient already
-
-    @cached_property
-    def pick(self) -> Pick:
-        return self.layout.pick(self.choice.weights(self.ratio).bool())
-
-    def mask(self) -> Tensor:
-        return self.choice.weights(self.ratio).bool().expand(self.layout.clips, -1)
-
-    def kept_gradient(self, grad: Tensor, shape: Sequence[int]) -> Tensor:
-        if not self.rescale:
-            return self.pick.take_like(grad, shape)
-        weights = self.choice.weights(self.ratio)
-        if self.weighted_above is not None:
-            weights = weights / self.choice.weights(max(self.weighted_above, self.ratio)).clamp(min=1)
-        return self.layout.pick(weights).take_like(grad, shape, weighted=True)
-
-
-class _Graft(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, outputs: list[Tensor], call: FrameCall, *kept: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.shapes = call, [each.shape for each in kept]
-        ctx.set_materialize_grads(False)
-        results = tuple(each.detach() for each in outputs)
-        ctx.mark_non_differentiable(*(a for a, b in zip(results, kept, strict=True) if not b.requires_grad))
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.call.layout.step is None and ctx.call.choice.wants("gradients"):
-            ctx.call.choice.tell("gradients", ctx.call.layout.norms(grads))
-        pairs = zip(grads, ctx.shapes, strict=True)
-        return None, None, *(None if g is None or 0 in to else ctx.call.kept_gradient(g, to) for g, to in pairs)
-
-
-def _graft(outputs: list[Tensor], kept: list[Tensor], call: FrameCall) -> Sequence[Tensor]:
-    "`outputs`, whose gradient goes on through `kept`, the same values for the frames that `call` keeps."
-    return list(map(typed_like, _Graft.apply(list(map(plain, outputs)), call, *kept), outputs))
-
-
 class _Encoder:
     "One call of a module, as a function from its tensor arguments to its tensor results."
 
@@ -209,7 +156,7 @@ def _each_frame_once(encoder: _Encoder) -> Sequence[Tensor] | None:
         if encoder.check:
             check_repeated(whole.select(pick.axis, int(pick.index[0, -1])), part.select(pick.axis, -1))
         whole.index_copy_(pick.axis, pick.index_on(whole.device)[0], part.detach())
-    return _graft(outputs, kept, encoder.call)
+    return _revisable(encoder, outputs, kept)
 
 
 def _whole_step(encoder: _Encoder) -> Sequence[Tensor] | None:
@@ -217,7 +164,7 @@ def _whole_step(encoder: _Encoder) -> Sequence[Tensor] | None:
     call = encoder.call
     if call.pick.mask.all():
         outputs = encoder.called_with(*encoder.given)
-        return _graft([each.detach().clone() for each in outputs], outputs, call)
+        return graft([each.detach().clone() for each in outputs], outputs, call)
     if call.pick.mask.any():
         return None
     if encoder.check or findings_on(encoder.module).has_side_outputs or hook_tables(encoder.module):
@@ -226,7 +173,7 @@ def _whole_step(encoder: _Encoder) -> Sequence[Tensor] | None:
         with without_graph():
             outputs = encoder.called_with(*encoder.given)
     # A re-entrant checkpoint fails if its output needs no gradient.
-    return _graft(outputs, [each.new_empty(0).requires_grad_(each.is_floating_point()) for each in outputs], call)
+    return graft(outputs, [each.new_empty(0).requires_grad_(each.is_floating_point()) for each in outputs], call)
 
 
 def _recorded(encoder: _Encoder) -> tuple[Recording, list[Tensor]]:
@@ -253,33 +200,48 @@ def _again_at_once(encoder: _Encoder) -> Sequence[Tensor]:
             kept = encoder(inputs)
             if encoder.check:
                 encoder.check_kept(outputs, kept)
-    return _graft(outputs, kept, encoder.call)
+    return _revisable(encoder, outputs, kept, recording)
 
 
-def _again_in_backward(encoder: _Encoder) -> Sequence[Tensor]:
-    call, count, (recording, outputs) = encoder.call, len(encoder.inputs), _recorded(encoder)
-    held, expected = recording.trainable(), [each.clone() for each in outputs if encoder.check]
+def _rerun(encoder: _Encoder, recording: Recording, expected: list[Tensor]) -> tuple[list[Tensor], Again]:
+    "What the backward pass needs to run the encoder on the frames that are kept in the end, and the function that does."
+    count, held = len(encoder.inputs), recording.trainable()
 
     def again(leaves: Sequence[Tensor], grads: Sequence[Tensor]) -> list[tuple[Tensor, Tensor]]:
-        if call.choice.wants("gradients"):
-            call.choice.tell("gradients", call.layout.norms(grads))
+        call = encoder.call.settled(grads)
         if not call.pick.mask.any():
             return []
         swaps = dict(zip(held, leaves[count:], strict=True))
-        with encoder.explained(), call.scope():
+        with encoder.explained(), call.scope(), override_attribute(encoder, "call", call):
             encoder.check_undone(recording, inputs := encoder.kept_part(leaves[:count]))
             with recording.replaying(call.pick, encoder.check, swaps):
                 kept = encoder(inputs)
-                if encoder.check:
+                if expected:
                     encoder.check_kept(expected, kept)
         if {id(node.variable) for node in graph_nodes(kept) if hasattr(node, "variable")} - set(map(id, leaves)):
             raise RuntimeError(
                 "A module under SBP uses a tensor that needs a gradient, and is neither its argument nor held by it, "
                 "so that gradient would be lost. Pass the tensor as an argument."
             )
-        return [(y, call.kept_gradient(grad, y.shape)) for y, grad in zip(kept, grads, strict=True)]
+        pairs = zip(kept, grads, strict=True)
+        return [(y, call.kept_gradient(grad, y.shape)) for y, grad in pairs if grad is not None]
 
-    return deferred(outputs, [*encoder.inputs, *held.values()], again)
+    return [*encoder.inputs, *held.values()], again
+
+
+def _revisable(
+    encoder: _Encoder, outputs: list[Tensor], kept: list[Tensor], recording: Recording | None = None
+) -> Sequence[Tensor]:
+    "`outputs` with the backward path of `kept`, and with another in case the choice is revised."
+    if encoder.call.choice.reading is None:
+        return graft(outputs, kept, encoder.call)
+    recording = recording or Recording(encoder.module, encoder.inputs[0].device)
+    return graft(outputs, kept, encoder.call, *_rerun(encoder, recording, []))
+
+
+def _again_in_backward(encoder: _Encoder) -> Sequence[Tensor]:
+    recording, outputs = _recorded(encoder)
+    return deferred(outputs, *_rerun(encoder, recording, [each.clone() for each in outputs if encoder.check]))
 
 # %% ../../../nbs/api/sbp/frames/encoders.ipynb #2bc19d1f
 def keep_frames(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any, call: FrameCall) -> Any:
@@ -288,15 +250,20 @@ def keep_frames(module: nn.Module, forward: Callable[..., Any], args: Any, kwarg
     attributes = (each for part in module.modules() for each in vars(part).values() if isinstance(each, Tensor))
     if not any(each.requires_grad for each in chain(encoder.inputs, module.parameters(), attributes)):
         return forward(*args, **kwargs)
-    outputs = None
-    if "gradients" in needs or ("features" in needs and call.layout.step is not None):
+    outputs, choice, findings = None, call.choice, findings_on(module)
+    versions, is_step = list(map(torch_internals.tensor_version, encoder.inputs)), call.layout.step is not None
+    if "gradients" in needs or ("features" in needs and is_step) or call.is_late:
         outputs = _again_in_backward(encoder)
-    elif call.layout.step is not None:
-        outputs = _whole_step(encoder)
+    elif is_step and call.is_first:
+        outputs = None if call.pick.mask.any() else _again_in_backward(encoder)
+    elif is_step:
+        outputs, choice.is_final = _whole_step(encoder), True
     elif "features" not in needs:
         with encoder.explained():
             outputs = _each_frame_once(encoder)
     outputs = outputs or _again_at_once(encoder)
+    findings.writes_input |= versions != list(map(torch_internals.tensor_version, encoder.inputs))
+    choice.is_final |= findings.writes_input
     nodes: list[Any] = [each.grad_fn for each in outputs if each.grad_fn is not None]
     for node in nodes:
         node.metadata["sbp"] = call
@@ -329,29 +296,3 @@ def treats_frames_alone(module: nn.Module, forward: Callable[..., Any], given: A
             except (RuntimeError, ValueError, IndexError, AssertionError):  # it takes only so many frames
                 known[key] = False
     return known[key]
-
-
-def call_behind(node: Any) -> FrameCall | None:
-    "The encoder call whose output this node of the autograd graph made, if any."
-    return node.metadata.get("sbp")
-
-
-def share_rescaling(outputs: Sequence[Tensor]) -> None:
-    "Where encoders feed each other, let the weight of a frame be applied once along its path, not once by each."
-    waiting: list[tuple[Any, FrameCall | None]] = [(each.grad_fn, None) for each in outputs if each.grad_fn is not None]
-    seen, settled = set(waiting), set()
-    while waiting:
-        node, narrowest = waiting.pop()
-        if call := call_behind(node):
-            above = narrowest.ratio if narrowest and narrowest.choice is call.choice else None
-            if call in settled and above != call.weighted_above:
-                raise ValueError(
-                    f"rescale has no single weight for {call.name!r}, whose output reaches the loss both through another "
-                    "module under SBP and around it. Name one module that holds both, or turn rescale off."
-                )
-            settled.add(call)
-            call.weighted_above = above
-            narrowest = call if above is None or call.ratio < above else narrowest
-        fresh = {(each, narrowest) for each, _ in node.next_functions if each is not None} - seen
-        seen |= fresh
-        waiting += fresh

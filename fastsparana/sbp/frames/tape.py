@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../../../nbs/api/sbp/frames/tape.ipynb #4afdb8ee
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -25,7 +24,7 @@ from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.attention import attention_arguments, attention_as_now, opened_multi_head_attention
 from fastsparana.sbp.frames.checks import check_repeated
 from fastsparana.sbp.graphs import deferred, plain, tensors_of, typed_like
-from fastsparana.sbp.picks import NotSeparableError, Pick
+from fastsparana.sbp.picks import Bits, NotSeparableError, Pick
 
 aten = torch.ops.aten
 _FEW_SAMPLES = 256
@@ -65,21 +64,6 @@ def _kept_batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Te
     return (y if bias is None else y + bias.view(shape)).to(x.dtype)
 
 # %% ../../../nbs/api/sbp/frames/tape.ipynb #622aebe2
-class _Bits:
-    "A mask of zeros and ones, at one bit an entry."
-
-    def __init__(self, mask: Tensor) -> None:
-        self.shape = mask.shape
-        padded = torch.zeros(-(-mask.numel() // 8) * 8, dtype=torch.bool, device=mask.device)
-        padded[: mask.numel()].view(mask.shape).copy_(mask)
-        # The product gathers the low bit of each of a word's eight bytes in its top byte.
-        self.bytes = (padded.view(torch.int64).mul_(0x0102040810204080) >> 56).to(torch.uint8)
-
-    def unpacked(self) -> Tensor:
-        bits = 1 << torch.arange(8, device=self.bytes.device, dtype=torch.uint8)
-        return (self.bytes[:, None] & bits).bool().flatten()[: math.prod(self.shape)].view(self.shape)
-
-
 @cache
 def _is_random(operator: Any) -> bool:
     # Fused attention and recurrent kernels carry the tag whether or not they drop anything.
@@ -105,6 +89,16 @@ _BATCH_NORM_ARGUMENTS = {
 def _whole_batch_norm(named: dict[str, Any]) -> tuple[Tensor, ...]:
     ordered = [named[name] for name in _BATCH_NORM_ARGUMENTS[torch.batch_norm]]
     return torch_internals.batch_norm_with_statistics(*ordered, torch.backends.cudnn.enabled)
+
+
+def batch_norm_and_statistics(named: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    "Training-mode `F.batch_norm(**named)`, and the mean and the inverse standard deviation that it used."
+    (output, mean, invstd, *_), x = _whole_batch_norm(named), plain(named["input"]).detach()
+    if x.device.type not in _SAVES_INVSTD:
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        variance, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
+        invstd = (variance + named["eps"]).rsqrt()
+    return output, mean, invstd
 
 
 class _Listener(TorchFunctionMode):
@@ -186,18 +180,14 @@ class Tape(_Listener):
     def _noise(self, operator: Any, args: Any, kwargs: Any) -> Any:
         entry, result = self._new_entry(operator), operator(*args, **kwargs)
         is_mask = operator.overloadpacket in (aten.bernoulli, aten.bernoulli_, aten.native_dropout)
-        entry += [_Bits(each) if is_mask else each.clone() for each in _noise_of(operator, args, result)]
+        entry += [Bits(each) if is_mask else each.clone() for each in _noise_of(operator, args, result)]
         return result
 
     def _batch_norm(self, named: dict[str, Any]) -> Tensor:
         entry, x = self._new_entry(F.batch_norm), plain(named["input"]).detach()
         if x.numel() <= x.shape[1]:
             return F.batch_norm(x, None, None, training=True)  # for torch's own error
-        output, mean, invstd, *_ = _whole_batch_norm(named)
-        if x.device.type not in _SAVES_INVSTD:
-            wide = x.to(torch.promote_types(x.dtype, torch.float32))
-            variance, mean = torch.var_mean(wide, [0, *range(2, x.ndim)], correction=0)
-            invstd = (variance + named["eps"]).rsqrt()
+        output, mean, invstd = batch_norm_and_statistics(named)
         entry += plain(mean), plain(invstd), x.clone() if x.numel() <= _FEW_SAMPLES * x.shape[1] else None
         return output
 
@@ -233,7 +223,7 @@ class Playback(_Listener):
         self.on_call(self)
 
     def _noise(self, operator: Any, args: Any, kwargs: Any) -> Any:
-        drawn = [each.unpacked() if isinstance(each, _Bits) else each for each in self._next_entry(operator)]
+        drawn = [each.unpacked() if isinstance(each, Bits) else each for each in self._next_entry(operator)]
         if operator.overloadpacket is aten.native_dropout:
             x, p, mask = args[0], args[1], self.pick.take_like(drawn[0], args[0].shape)
             return x * mask * (1 / (1 - p) if p < 1 else 0), mask
