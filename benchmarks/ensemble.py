@@ -1,9 +1,9 @@
 """Speed and memory of ensembles, as whole Learner steps on one thread.
 
-python benchmarks/ensemble.py {tabular,mlp,shuffle,models,memory} [--device cuda]
+python benchmarks/ensemble.py {tabular,heads,mlp,shuffle,scaling,stopped,models,memory} [--device cuda]
 
-`tabular` reads the Adult table from FASTSPARANA_DATA. On a GPU, two separate Learners are timed and the time is scaled
-to n, since they run one after another.
+`tabular` and `stopped` read the Adult table from FASTSPARANA_DATA. On a GPU, or with --learners, only some of the
+separate Learners are timed and the time is scaled to n, since they run one after another.
 """
 
 import argparse
@@ -15,9 +15,11 @@ import fastai.callback.progress  # noqa: F401
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from fastai.basics import SGD, Adam, CrossEntropyLossFlat, DataLoaders, Learner, MSELossFlat, TfmdDL, noop
-from fastai.tabular.all import Categorify, Normalize, TabularModel, TabularPandas, get_emb_sz, tabular_learner
+from fastai.basics import SGD, Adam, Callback, CrossEntropyLossFlat, DataLoaders, Learner, MSELossFlat, TfmdDL, noop
+from fastai.tabular.all import Categorify, Normalize, TabularDataLoaders, TabularModel, tabular_learner
+from fastai.vision.all import resnet18, vision_learner
 from harness import data_file, hardware, interleaved_medians, print_table
+from sklearn.model_selection import KFold
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -152,44 +154,112 @@ def milliseconds(seconds, steps):
     return f"{1000 * seconds / steps:.2f}"
 
 
-def separate_learners(build, n, device):
+def separate_learners(build, n, args):
     """An epoch of separate Learners, and the factor from its time to that of `n`."""
-    count = n if device == "cpu" else min(n, 2)
-    return epoch_of(*(build() for _ in range(count))), n / count
+    count = min(n, args.learners or (n if args.device == "cpu" else 2))
+    return epoch_of(*(build(i) for i in range(count))), n / count
 
 
-def adult():
-    table = pd.read_csv(data_file("tabular/adult.csv.gz")).query("split == 'train'").drop(columns="split")
+def adult(bs, device, n_folds=0, fold=0):
+    """Adult's training and validation rows or, with `n_folds`, what a Learner for one fold has of them."""
+    table = pd.read_csv(data_file("tabular/adult.csv.gz")).query("split != 'test'")
+    if n_folds:
+        table = table.drop(table.query("split == 'train'").index[fold::n_folds])
+    table = table.reset_index(drop=True)
+    valid_idx = table.index[table.pop("split") != "train"].tolist()
     numbers = list(table.select_dtypes("number"))
-    categories = [name for name in table if name not in (*numbers, "income")]
-    return TabularPandas(table.reset_index(drop=True), [Categorify, Normalize], categories, numbers, "income")
+    columns = {"cat_names": [name for name in table if name not in (*numbers, "income")], "cont_names": numbers}
+    return TabularDataLoaders.from_df(
+        table, procs=[Categorify, Normalize], y_names="income", valid_idx=valid_idx, bs=bs, device=device, **columns
+    )
+
+
+def products_alone(dls, n):
+    """The batched matrix products of one epoch of `n` members, on tensors that are at hand."""
+    layers = [each for each in tabular_learner(dls).model.modules() if isinstance(each, nn.Linear)]
+    empty, bs = partial(torch.randn, n, device=dls.device), dls.train.bs
+    shapes = [((bs, each.in_features), each.weight.shape, (bs, each.out_features)) for each in layers]
+    operands = [[empty(*shape) for shape in (*each, *each)] for each in shapes]
+
+    def epoch():
+        for step in range(len(dls.train) + len(dls.valid)):
+            for x, weight, dy, dx, dweight, y in operands:
+                torch.bmm(x, weight.mT, out=y)
+                if step < len(dls.train):
+                    torch.bmm(dy, weight, out=dx)
+                    torch.bmm(dy.mT, x, out=dweight)
+
+    return epoch
 
 
 def bench_tabular(args):
-    steps, table, rows = 25, adult(), []
-    modelfn = partial(TabularModel, get_emb_sz(table), len(table.cont_names), 2, [200, 100])
-    for n, bs in product(args.members or [32], (64, 256, 1024)):
-        part = table.new(table.items.iloc[: steps * bs].copy())
-        part.split = len(part)
-        dls = part.dataloaders(bs, device=args.device)
-        separate, factor = separate_learners(partial(tabular_learner, dls), n, args.device)
-        modes = {"shared": "Shared", "shuffle": "A shuffle for each"}
-        ensembles = {data: ensemble_learner(dls, modelfn, n, data, backend=args.backend) for data in modes}
-        contenders = {"separate": separate} | {data: epoch_of(learn) for data, learn in ensembles.items()}
+    rows = []
+    for n, bs in product(args.members or [32], args.batches):
+        dls = adult(bs, args.device)
+        build = partial(ensemble_learner, dls, partial(tabular_learner, dls), n, backend=args.backend)
+        shared, factor = separate_learners(lambda _, dls=dls: tabular_learner(dls), n, args)
+        folds, _ = separate_learners(lambda i, n=n, bs=bs: tabular_learner(adult(bs, args.device, n, i)), n, args)
+        contenders = {
+            "Shared": shared,
+            "Shared, ensemble": epoch_of(build()),
+            "Folds": folds,
+            "Folds, ensemble": epoch_of(build(data=KFold(n, shuffle=True, random_state=0))),
+            "floor": products_alone(dls, n),
+        }
         seconds = interleaved_medians(contenders, args.rounds, device=args.device)
-        seconds["separate"] *= factor
-        for data, learn in ensembles.items():
-            times = [milliseconds(seconds[each], steps) for each in ("separate", data)]
-            backend = learn.model.backend.split(":")[0]
-            rows.append([n, bs, modes[data], backend, *times, f"{seconds['separate'] / seconds[data]:.1f}×"])
-    print_table(["Members", "Batch", "Batches", "Backend", "Separate Learners, ms", "Ensemble, ms", "Speed-up"], rows)
+        for data in ("Shared", "Folds"):
+            separate, ours = factor * seconds[data], seconds[f"{data}, ensemble"]
+            floor = seconds["floor"] * (1 if data == "Shared" else (n - 1) / n)
+            times = [f"{each:.2f}" for each in (separate, ours, floor)]
+            rows.append([n, bs, data, *times, f"{separate / ours:.1f}×", f"{separate / floor:.1f}×"])
+    header = ["Members", "Batch", "Data", "Separate Learners, s", "Ensemble, s", "Products alone, s"]
+    print_table([*header, "Speed-up", "At the floor"], rows)
+
+
+def bench_stopped(args):
+    dls, n = adult(256, args.device), (args.members or [32])[0]
+
+    def with_running(size, count):
+        learn = ensemble_learner(dls, partial(tabular_learner, dls), size)
+
+        def stop(callback):
+            callback.ensemble.trackers.stopped = tuple(range(count, size))
+
+        stopper = Callback(before_fit=stop)
+        stopper.whole_ensemble = True
+        return epoch_of(learn.add_cb(stopper))
+
+    sizes = [(n, n), (n, n // 2), (n // 2, n // 2), (n, n // 8), (n // 8, n // 8)]
+    seconds = interleaved_medians({each: with_running(*each) for each in sizes}, args.rounds, device=args.device)
+    print_table(["Members", "Still running", "Epoch, s"], [[*each, f"{seconds[each]:.2f}"] for each in sizes])
+
+
+def bench_heads(args):
+    bs, n = 64, (args.members or [8])[0]
+    images = TensorDataset(torch.randn(2 * bs, 3, 224, 224), torch.randint(10, (2 * bs,)))
+    dls = DataLoaders(*(TfmdDL(each, bs=bs, num_workers=0) for each in (images, [])), device=args.device)
+    body = resnet18()  # Pretrained weights would take the same time.
+
+    def one():
+        options = {"n_out": 10, "loss_func": CrossEntropyLossFlat(), "normalize": False, "train_bn": False}
+        return vision_learner(dls, lambda **_: copy.deepcopy(body), **options)
+
+    builders = {"One Learner": one, f"{n} heads": partial(ensemble_learner, dls, one, n)}
+    peaks = {
+        name: peak_memory(lambda build=build: epoch_of(build())(), args.device) for name, build in builders.items()
+    }
+    contenders = {name: epoch_of(build()) for name, build in builders.items()}
+    seconds = interleaved_medians(contenders, args.rounds, device=args.device)
+    rows = [[name, milliseconds(seconds[name], len(dls.train)), f"{peaks[name] / 2**20:.0f}"] for name in builders]
+    ratios = [f"{last / first:.2f}×" for first, last in (seconds.values(), peaks.values())]
+    print_table(["Frozen ResNet-18", "Step, ms", "Peak of building and fitting, MiB"], [*rows, ["Ratio", *ratios]])
 
 
 def bench_mlp(args):
     steps, rows = 50, []
     dls, sequential = regression(steps, args.device), partial(mlp, 16, 32, 32, 1)
     for n in args.members or (32, 256):
-        separate, factor = separate_learners(lambda: Learner(dls, sequential(), MSELossFlat()), n, args.device)
+        separate, factor = separate_learners(lambda _: Learner(dls, sequential(), MSELossFlat()), n, args)
         contenders = {
             "separate": separate,
             "vmap": epoch_of(Learner(dls, PlainVmap([sequential() for _ in range(n)]), loss_func=vmap_loss)),
@@ -215,6 +285,18 @@ def bench_shuffle(args):
         times = [milliseconds(each, steps) for each in seconds.values()]
         rows.append([n, *times, f"{seconds['shuffle'] / seconds['shared']:.2f}×"])
     print_table(["Members", "Shared batch, ms", "A shuffle for each, ms", "Cost"], rows)
+
+
+def bench_scaling(args):
+    steps, sizes = 50, args.members or (200, 800, 3200)
+    build = partial(ensemble_learner, regression(steps, args.device), partial(mlp, 16, 32, 32, 1), data="shuffle")
+    learners = {n: build(n, loss_func=MSELossFlat()) for n in sizes}
+    seconds = interleaved_medians({n: epoch_of(each) for n, each in learners.items()}, args.rounds, device=args.device)
+    rows = [
+        [n, each.model.backend.split(":")[0], milliseconds(seconds[n], steps), f"{1e6 * seconds[n] / steps / n:.1f}"]
+        for n, each in learners.items()
+    ]
+    print_table(["Members", "Backend", "Step, ms", "For each member, µs"], rows)
 
 
 def bench_models(args):
@@ -252,8 +334,11 @@ def bench_memory(args):
 if __name__ == "__main__":
     parts = {
         "tabular": bench_tabular,
+        "stopped": bench_stopped,
+        "heads": bench_heads,
         "mlp": bench_mlp,
         "shuffle": bench_shuffle,
+        "scaling": bench_scaling,
         "models": bench_models,
         "memory": bench_memory,
     }
@@ -262,6 +347,8 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, help="by default 7 on the CPU and 3 on a GPU")
     parser.add_argument("--members", type=int, nargs="+", help="ensemble sizes, in place of the part's own")
+    parser.add_argument("--learners", type=int, help="how many separate Learners to time; by default all on the CPU")
+    parser.add_argument("--batches", type=int, nargs="+", default=[64, 256, 1024], help="in tabular, the batch sizes")
     parser.add_argument("--only", default="", help="in models, only those whose name contains this")
     parser.add_argument("--backend", default="auto", help="in tabular and models, the ensemble's backend")
     parser.add_argument("--sgd", action="store_true", help="in models, plain SGD in place of Adam")

@@ -83,6 +83,6 @@ def per_member(vector: Tensor, like: Tensor) -> Tensor:
 def finite_members(stacks: Sequence[Tensor]) -> Tensor:
     "For each member, whether its rows of `stacks` are free of NaN and infinity."
     # A sum is one pass with no temporary. It overflows only for weights that have diverged anyway.
-    wide = [torch.promote_types(stack.dtype, torch.float32) for stack in stacks]
-    sums = [stack.reshape(len(stack), -1).sum(1, dtype=dtype) for stack, dtype in zip(stacks, wide, strict=True)]
-    return torch.stack(sums).isfinite().all(0)
+    rows = [stack if stack.stride(0) else stack[:1] for stack in stacks]  # A frozen body is stored once.
+    sums = [each.reshape(len(each), -1).sum(1, dtype=torch.promote_types(each.dtype, torch.float32)) for each in rows]
+    return torch.stack([each.expand(len(stacks[0])) for each in sums]).isfinite().all(0)

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/core/torch_internals.ipynb #a2a8f788
 import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 from operator import attrgetter
@@ -44,9 +45,15 @@ _OBJECTS = {
         "remove_batch_dim": "torch:_C._functorch._remove_batch_dim",
         "current_functorch_interpreter": "torch._functorch.pyfunctorch:retrieve_current_functorch_interpreter",
         "vmap_increment_nesting": "torch._functorch.vmap:vmap_increment_nesting",
+        "functorch_level": "torch:_C._functorch.maybe_current_level",
         "is_batched": "torch:_C._functorch.is_batchedtensor",
         "function_mode_count": "torch:_C._len_torch_function_stack",
         "pop_function_mode": "torch:_C._pop_torch_function_stack",
+        "without_top_mode": "torch.overrides:_pop_mode_temporarily",
+        "StopRecomputation": "torch.utils.checkpoint:_StopRecomputationError",
+        "lazy_clone": "torch:_lazy_clone",
+        "storage_use_count": "torch:_C._storage_Use_Count",
+        "is_whole_backward": "torch.autograd:_is_checkpoint_valid",  # and not `grad`, or one with `inputs`
         "fused_adamw_": "torch:_fused_adamw_",
     },
     "optimizer steps": {
@@ -100,6 +107,7 @@ _ATTRIBUTES: dict[str, tuple[Callable[[], object], dict[str, str]]] = {
             "post_accumulate_grad_hooks": "_post_accumulate_grad_hooks",
         },
     ),
+    "telling whether a tensor has views": (torch.UntypedStorage, {"storage_address": "_cdata"}),
     "convolutions": (
         lambda: nn.Conv2d(1, 1, 1, device="meta"),
         {"conv_margins": "_reversed_padding_repeated_twice"},
@@ -137,6 +145,12 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 # %% ../../nbs/api/core/torch_internals.ipynb #bfe9685e
+def has_other_views(tensor: torch.Tensor) -> bool:
+    "Whether any other tensor holds the memory of `tensor`."
+    own = sys.modules[__name__]  # which keeps what it has looked up
+    return own.storage_use_count(own.storage_address(tensor.untyped_storage())) > 2  # The storage's own object counts.
+
+
 def checkpoints_under_way(saving_hook: Any) -> Iterator[tuple[Any, str]]:
     "For each checkpoint in its forward pass, the object and the attribute that hold the function that it will run again."
     if saving_hook and getattr(saving_hook, "__qualname__", "").startswith(

@@ -278,6 +278,7 @@ class EnsembleCallback(ScopedCallback):
         trackers, self._scales = MemberTrackers(learn.model.world_size, scales), MemberScales(learn.model.world_size)
         for part, _ in parts_of(learn.model):
             part.runner.forget_failures()
+            part.runner.live.turn_views_into_copies()
         try:
             self.copies.intercept(learn.cbs)
             with (

@@ -59,7 +59,7 @@ def _out_of_fold(learn: Any, members: Any, with_loss: bool) -> tuple[Any, ...]:
     if not chosen:
         raise ValueError("None of the members holds out a row and has not diverged.")
     loader, loss = HeldOutLoader({kept: sets[own] for own, kept in chosen.items()}), callback.member_loss
-    activation, found = getattr(loss.lossfn, "activation", None) or plain, defaultdict(list)
+    activation, found = getattr(loss.lossfn, "activation", None) or plain, defaultdict[str, list[Any]](list)
     with side_pass(learn, loader) as steps:
         for _ in steps:
             pred, yb, running = callback.batch.whole(learn, "pred"), callback.batch.whole(learn, "yb"), loader.members

@@ -96,7 +96,8 @@ class MemberBuilder:
         pair = self.first, built
         paths = {id(part): name for each in pair for name, part in (*each.model.named_modules(), ("learn", each))}
         for name in _SHARED_BY_MEMBERS:
-            if not alike(*(list(each.cbs) if name == "cbs" else getattr(each, name) for each in pair), paths, 8):
+            first, own = (list(each.cbs) if name == "cbs" else getattr(each, name) for each in pair)
+            if not alike(first, own, paths, 8):
                 raise ValueError(
                     f"With {arguments} the Learner's {name} is another, and the members share one. A grid can vary the "
                     "model, lr and wd."

@@ -24,6 +24,8 @@ from fastsparana.core.members import StackedMembers, finite_members
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.backends import for_each_member
 from fastsparana.ensemble.engine.batches import check_count, leaves
+from fastsparana.ensemble.engine.frozen import is_shared
+from fastsparana.ensemble.engine.once import share_frozen
 from fastsparana.ensemble.engine.runner import Runner
 from fastsparana.ensemble.engine.stacking import build_members, stack_modules, unregistered_tensors, unstack_module
 from fastsparana.ensemble.ranks import OwnFilesCallback, as_a_single_process, compare_ranks, from_every_rank
@@ -124,21 +126,26 @@ class DataParallelEnsembleModule(StackedMembers):
             return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
 
     def models(self) -> list[nn.Module]:
-        "Each member as a plain module: a copy or, in an event of a callback, over the member's own weights and gradients."
-        if self._lent is None:
-            return [self.member_model(i) for i in range(self.world_size)]
+        """Each member as a plain module over the ensemble's own weights, so that edits take effect.
+
+        The ensemble's next fit leaves them behind as copies. Those that a callback asks for stay live, and have the
+        gradients too during its event.
+        """
         lent = self._lent
 
         def lend(stack: Tensor, member: int) -> Tensor:
+            if lent is None:
+                return self._runner.live.view(stack, member)
             if (stack, member) not in lent:
                 lent[stack, member] = self._runner.live.lend(stack, member)
             return lent[stack, member]
 
-        return [unstack_module(self.stacked, i, own, lend) for i, own in enumerate(self._runner.attributes)]
+        with self._runner.lock:
+            return [unstack_module(self.stacked, i, own, lend) for i, own in enumerate(self._runner.attributes)]
 
     @contextmanager
     def with_live_members(self) -> Iterator[None]:
-        "In this block `models` gives live members."
+        "In this block the members that `models` gives have the gradients too, and what is assigned to them is kept."
         lent: dict[tuple[Tensor, int], Tensor] = {}
         try:
             with override_attribute(self, "_lent", lent):
@@ -177,12 +184,13 @@ class DataParallelEnsembleModule(StackedMembers):
                 first = stack.detach()[0].clone()
                 if self.across_ranks:
                     dist.broadcast(first, src=0)
-                edit.write(stack, first)
+                if self.across_ranks or not is_shared(stack):
+                    edit.write(stack, first)
         self._common_start, self.copies_other_ranks = True, False
         self._folds = self._folds and _NO_FOLDS
 
     def members_equal(self) -> bool:
-        return all(bool((stack == stack[0]).all()) for stack in self.parameters())
+        return all(bool((stack == stack[0]).all()) for stack in self.parameters() if not is_shared(stack))
 
     def started_alike(self) -> bool:
         "Whether the members were trained from the same weights, or still have them."
@@ -270,6 +278,7 @@ class DataParallelEnsembleModule(StackedMembers):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         with self._runner.lock:
+            share_frozen(list(self.parameters()), self._runner.compared)
             return super().to(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:

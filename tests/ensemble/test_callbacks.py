@@ -305,8 +305,17 @@ def test_a_callback_for_the_whole_ensemble_gets_live_members(is_marked):
     learn = together(make_dls(), cbs=averages, opt_func=SGD)
     learn.fit(1, 0.1)
     assert learn.model.members_equal() and averages.calls == 6
-    learn.model.models()[0][0].weight.data.zero_()  # Outside a callback they are copies.
-    assert learn.model.members_equal()
+
+
+def test_models_are_live_until_the_next_fit(tmp_path):
+    learn = together(make_dls(), partial(nn.Linear, 6, 500))
+    members = learn.model.models()
+    members[1].weight.data.zero_()
+    assert learn.model.stacked.weight.flatten(1).any(1).tolist() == [True, False, True]
+    torch.save(members[1].state_dict(), tmp_path / "member.pth")
+    assert (tmp_path / "member.pth").stat().st_size < 2 * members[1].weight.nbytes
+    learn.fit(1)
+    assert learn.model.stacked.weight[1].any() and not members[1].weight.any()
 
 
 def _cancel(cb):

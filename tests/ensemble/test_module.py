@@ -128,8 +128,8 @@ class Awkward(nn.Module):
         self.hidden = None
 
 
-BATCHED_HABITS = ["none", "overwrites_input", "updates_buffer"]
-LOOPED_HABITS = ["branches", "reassigns_buffer", "fills_buffer", "counts", "appends", "keeps_state", "own_number"]
+BATCHED_HABITS = ["none", "overwrites_input", "updates_buffer", "own_number"]
+LOOPED_HABITS = ["branches", "reassigns_buffer", "fills_buffer", "counts", "appends", "keeps_state"]
 
 
 @pytest.mark.parametrize("backend", ["auto", "loop"])
@@ -230,10 +230,10 @@ def test_a_fault_in_the_model_is_raised_and_leaves_the_stacks_in_place():
     assert all(a is b for a, b in zip(model.parameters(), stacks, strict=True))
 
 
-def test_models_are_copies_and_keep_tied_weights():
+def test_a_members_model_is_a_copy_and_keeps_tied_weights():
     original = Tied()
     model = DataParallelEnsembleModule(2, lambda: original)
-    member = model.models()[0]
+    member = model.member_model(0)
     assert member.words.weight is member.decoder.weight and original.words.weight.shape == (5, 4)
     member.words.weight.data.zero_()
     assert model.stacked.words.weight[0].any()

@@ -46,8 +46,8 @@ def test_large_weights_accumulate_their_gradients_in_the_loop():
         return nn.Sequential(nn.Linear(6, 320), shared := nn.Linear(320, 320), nn.Tanh(), shared, nn.Linear(320, 3))
 
     cbs = lambda: [GradientAccumulation(16), GradientClip(0.5)]  # noqa: E731
-    learn = assert_trains_as_alone(make_dls(), wide, lambda learn: learn.fit(2, 0.1), cbs, n=2, opt_func=SGD)
-    output = learn.model.train()(torch.randn(8, 6))
+    learn = assert_trains_as_alone(make_dls(bs=4), wide, lambda learn: learn.fit(2, 0.1), cbs, n=2, opt_func=SGD)
+    output = learn.model.train()(torch.randn(4, 6))  # too few rows for the CPU's kernel
     assert learn.model.backend.startswith("loop: weights this large")
     assert torch.autograd.grad(output.sum(), learn.model.stacked[1].weight)[0].any()
 

@@ -146,7 +146,7 @@ def test_masks_survive_pickling_loading_and_merging(learn):
 @pytest.mark.parametrize("kind", ["transposed", "gru", "packed", "weight_norm", "spectral_norm"])
 def test_members_are_pruned_as_they_are_alone(kind):
     together = ensemble(lambda: Around(KINDS[kind]()), xy=data(32, (4, 4)), backend="loop")
-    alone = [learner(each, xy=data(32, (4, 4))) for each in together.model.models()]
+    alone = [learner(together.model.member_model(i), xy=data(32, (4, 4))) for i in range(together.model.world_size)]
     for learn in (together, *alone):
         prune(learn, 0.6, "abs_contribution")
     assert_close([used_weights(each) for each in together.model.models()], [used_weights(each.model) for each in alone])

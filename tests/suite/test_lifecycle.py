@@ -113,7 +113,10 @@ def go_through_everything(learn):
 
     saver = SaveModelCallback()
     learn.fit(2, 1e-2, cbs=saver)
-    assert learn.validate()[0] == pytest.approx(saver.best, rel=1e-4)
+    if "member_bests" in vars(saver):  # Each member of an ensemble has its own best epoch.
+        assert learn.member_scores().valid_loss.tolist() == pytest.approx(saver.member_bests.tolist(), rel=1e-4)
+    else:
+        assert learn.validate()[0] == pytest.approx(saver.best, rel=1e-4)
 
     stopper = EarlyStoppingCallback(min_delta=1e9, patience=1)
     learn.fit(4, 1e-2, cbs=stopper)

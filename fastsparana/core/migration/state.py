@@ -58,7 +58,7 @@ def _drop_leftovers(learn: Any) -> None:
 # %% ../../../nbs/api/core/migration/state.ipynb #788015e8
 CHANGED: dict[str, dict[str, str | None]] = {
     "EnsembleCallback": {"_implied": "is_implied"}
-    | dict.fromkeys(["_markers", "_skipping", "_min_length", "_scores", "_outputs"]),
+    | dict.fromkeys(["_markers", "_skipping", "_min_length", "_scores", "_outputs", "_alive"]),
     "L1Callback": {"_weights": None},
     "DropoutCallback": {"nothing_found": None},
 }

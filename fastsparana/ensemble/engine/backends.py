@@ -7,8 +7,8 @@ __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #62074d07
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -28,6 +28,10 @@ from fastsparana.ensemble.engine.batches import (
     unstack_members,
     vmap_members,
 )
+from fastsparana.ensemble.engine.cpu.sequences import chained_forwards
+from fastsparana.ensemble.engine.dropouts import drop_from_stack
+from fastsparana.ensemble.engine.numbers import MemberNumber, member_numbers
+from fastsparana.ensemble.engine.once import body_forwards
 from fastsparana.ensemble.engine.rules import BatchingRules
 from fastsparana.ensemble.engine.slots import Slots, Snapshot
 
@@ -42,7 +46,7 @@ def call_tree(slots: Slots, inputs: Inputs) -> Any:
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #6a5c89f6
 _ELEMENTWISE_NAMES = """
     relu relu_ relu6 leaky_relu elu selu celu gelu silu mish softplus softsign tanh sigmoid hardtanh hardswish hardsigmoid
-    dropout sin cos exp abs square add add_ sub mul div neg clamp __rsub__
+    sin cos exp abs square add add_ sub mul div neg clamp __rsub__
 """.split()  # noqa: SIM905
 _ELEMENTWISE = {getattr(owner, name, None) for owner in (F, torch, Tensor) for name in _ELEMENTWISE_NAMES}
 
@@ -60,7 +64,11 @@ class _Perceptron(TorchFunctionMode):
         if func is F.linear and not kwargs and id(args[0]) in known and self.stacks.issuperset(map(id, args[1:])):
             x, weight, bias = args[0], args[1], args[2] if len(args) > 2 else None
             result = torch.bmm(weight, x) if bias is None else torch.baddbmm(bias.unsqueeze(2), weight, x)
-        elif func in _ELEMENTWISE and all(id(t) in known for t in (*args, *kwargs.values()) if isinstance(t, Tensor)):
+        elif func is F.dropout and id(args[0]) in known:
+            result = drop_from_stack(*args, **kwargs)
+        elif func in _ELEMENTWISE and all(
+            id(t) in known for t in (*args, *kwargs.values()) if isinstance(t, Tensor | MemberNumber)
+        ):
             result = func(*args, **kwargs)
         else:
             raise NotImplementedError("the model is not a perceptron")
@@ -68,11 +76,21 @@ class _Perceptron(TorchFunctionMode):
         return result
 
 
-def _restore_unchanged(slots: Slots, tensors: Sequence[Tensor]) -> None:
+def _call_batched(slots: Slots, tensors: Sequence[Tensor], inputs: Inputs, mode: AbstractContextManager[Any]) -> Any:
+    "The tree's output with `tensors` and the members' own numbers in it. Raises if the call changes the tree."
+    numbers = member_numbers([slots.attributes[member] for member in slots.members]) if slots.attributes[0] else {}
+    slots.put(tensors)
+    slots.set_attributes(numbers)
+    with mode:
+        output = call_tree(slots, inputs)
     if slots.reassigned(tensors):
         raise NotImplementedError("forward assigns a new tensor to a buffer")
-    for path, name in slots.restore():
+    moved = [
+        (path, name) for (path, name), number in numbers.items() if vars(slots.modules[path]).get(name) is not number
+    ]
+    for path, name in (*moved, *(slots.restore().keys() - numbers.keys())):
         raise NotImplementedError(f"forward changes the attribute {f'{path}.{name}'.lstrip('.')}")
+    return output
 
 
 def run_perceptron(slots: Slots, inputs: Inputs) -> Tensor:
@@ -83,17 +101,34 @@ def run_perceptron(slots: Slots, inputs: Inputs) -> Tensor:
     x = plain(x).permute(1, 2, 0) if isinstance(x, MemberBatch) else plain(x).T.expand(len(slots.members), -1, -1)
     x = x.clone(memory_format=torch.contiguous_format)
     with slots.running_stacks() as stacks:
-        slots.put(stacks)
-        with _Perceptron(x, stacks) as perceptron:
-            output = slots.root(x)
+        perceptron = _Perceptron(x, stacks)
+        output = _call_batched(slots, stacks, {0: x}, perceptron)
         if id(output) not in perceptron.activations:
             raise NotImplementedError("the model is not a perceptron")
-        _restore_unchanged(slots, stacks)
     return output.permute(2, 0, 1)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #bb369d17
-def run_vmap(slots: Slots, inputs: Inputs, with_rules: bool, copy_for_each: bool = False) -> Any:
-    "The members' outputs. With `copy_for_each`, each may overwrite a shared input. Raises if they cannot be batched."
+@contextmanager
+def _batching(forwards: dict[Any, Any], autocast: bool) -> Iterator[None]:
+    before = {module: vars(module).get("forward") for module in forwards}
+    try:
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
+        with BatchingRules(autocast):
+            yield
+    finally:
+        for module, forward in before.items():
+            vars(module).pop("forward", None) if forward is None else vars(module).update(forward=forward)
+
+
+def run_vmap(
+    slots: Slots, inputs: Inputs, copy_for_each: bool = False, common: Collection[int] = (), chains: bool = False
+) -> Any:
+    """The members' outputs. Raises if they cannot be batched.
+
+    With `copy_for_each`, each may overwrite a shared input. One row stands for each stack at the positions `common`.
+    With `chains`, runs of dense layers go to the CPU's kernel.
+    """
     n = len(slots.members)
 
     def copied(tensor: Tensor) -> Tensor:
@@ -101,17 +136,19 @@ def run_vmap(slots: Slots, inputs: Inputs, with_rules: bool, copy_for_each: bool
             return tensor.clone()
         return stack_members([tensor] * n)
 
-    def forward(tensors: Sequence[Tensor], own_inputs: Any) -> Any:
-        autocast = torch.is_autocast_enabled(slots.tensors[0].device.type)
-        slots.put(tensors)
-        with BatchingRules(autocast) if with_rules or autocast else nullcontext():
-            output = call_tree(slots, own_inputs)
-        _restore_unchanged(slots, tensors)
-        return output
+    def forward(batched: Sequence[Tensor], own_inputs: Any) -> Any:
+        autocast, own = torch.is_autocast_enabled(slots.tensors[0].device.type), iter(batched)
+        forwards = body_forwards(slots, common) if common else {}
+        forwards |= (
+            chained_forwards([each for each in slots.modules.values() if each not in forwards]) if chains else {}
+        )
+        tensors = [stack if at in common else next(own) for at, stack in enumerate(stacks)]
+        return _call_batched(slots, tensors, own_inputs, _batching(forwards, autocast))
 
-    with slots.running_stacks() as stacks, warnings.catch_warnings():
+    with slots.running_stacks(common) as stacks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
-        output = vmap_members(forward, stacks, map_tensors(copied, inputs), n)
+        batched = [stack for at, stack in enumerate(stacks) if at not in common]
+        output = vmap_members(forward, batched, map_tensors(copied, inputs), n)
     return map_tensors(members_first, output)
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #5643e53b

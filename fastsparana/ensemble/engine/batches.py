@@ -155,6 +155,11 @@ def vmap_members(function: Callable[..., Any], stacked: Sequence[Tensor], batch:
         return map_tensors(lambda t: reveal(plain(t), level, n, 0), output)
 
 
+def has_batched(*values: Any) -> bool:
+    "Whether `values` hold a tensor in which the members under `vmap` differ."
+    return any(isinstance(each, Tensor) and torch_internals.is_batched(each) for each in leaves(values))
+
+
 def on_stacks(function: Callable[..., Any], *tensors: Tensor | None) -> Any:
     "Inside `vmap_members`, call `function` on the whole stacks. They and its results have the member axis first."
     vmap = torch_internals.current_functorch_interpreter()
@@ -162,4 +167,6 @@ def on_stacks(function: Callable[..., Any], *tensors: Tensor | None) -> Any:
     stacks = [None if t is None else torch_internals.remove_batch_dim(t, level, n, 0) for t in tensors]
     with vmap.lower():
         output = function(*stacks)
+    if isinstance(output, Tensor):
+        return torch_internals.add_batch_dim(output, 0, level)
     return map_tensors(lambda t: torch_internals.add_batch_dim(t, 0, level), output)

@@ -13,9 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit
+from fastsparana.ensemble.engine.frozen import as_parameter, take_own_memory
 from fastsparana.ensemble.engine.slots import Slots
 
 # What a member asks of something that all share: by key, a function that sets it and the value.
@@ -32,6 +34,21 @@ class LiveRows:
     def __init__(self) -> None:
         self.of_stack: dict[Tensor, list[Tensor]] = {}
         self._lent: set[Tensor] = set()
+        self._views = WeakIdKeyDictionary()
+
+    def view(self, stack: Tensor, member: int) -> Tensor:
+        "The row of `member`, with no gradient, until `turn_views_into_copies`."
+        row = stack.data[member]
+        if type(row) is Tensor and (row.is_cpu or row.is_cuda):
+            row = torch.from_dlpack(row)  # With a storage of its own extent, it is saved without the other rows.
+        row = as_parameter(row, stack.requires_grad) if isinstance(stack, nn.Parameter) else row
+        self._views[row] = True
+        return row
+
+    def turn_views_into_copies(self) -> None:
+        for row in list(self._views):
+            take_own_memory(row)
+        self._views.clear()
 
     def lend(self, stack: Tensor, member: int) -> Tensor:
         "The row of `member`, with its gradient until `take_back`."
@@ -39,16 +56,12 @@ class LiveRows:
             return stack.data[member]
         view, rows = stack.data[member], self.of_stack.get(stack)
         if rows is None or (rows[0].shape, rows[0].dtype, rows[0].device) != (view.shape, view.dtype, view.device):
-            rows = self.of_stack[stack] = [self._new_row(stack, i) for i in range(len(stack))]
+            rows = self.of_stack[stack] = [as_parameter(stack.data[i], False) for i in range(len(stack))]
         row = rows[member].requires_grad_(stack.requires_grad)
         row.data, row.grad = view, None if stack.grad is None else stack.grad[member]
-        self._lent.add(row)
-        return row
-
-    def _new_row(self, stack: Tensor, member: int) -> Tensor:
-        row = nn.Parameter(stack.data[member], stack.is_floating_point())
-        if row.requires_grad:
+        if row.requires_grad and not torch_internals.post_accumulate_grad_hooks(row):
             row.register_post_accumulate_grad_hook(partial(self._pass_on, stack, member))
+        self._lent.add(row)
         return row
 
     def _pass_on(self, stack: Tensor, member: int, row: Tensor) -> None:

@@ -11,11 +11,11 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastsparana.ensemble.engine.batches import on_stacks
+from fastsparana.ensemble.engine.dropouts import drop_entries
 
 # %% ../../../nbs/api/ensemble/engine/recurrent.ipynb #8f8e7bfb
 State = tuple[Tensor, ...]
@@ -114,7 +114,7 @@ def _recurrent(run_direction: Callable[..., State], x: Tensor, hidden: Any, weig
     hidden = (hidden,) if isinstance(hidden, Tensor) else hidden
     x, last_states = x.transpose(0, 1) if batch_first else x, []
     for layer in range(n_layers):
-        x, outputs = F.dropout(x, dropout, training) if layer and dropout else x, []
+        x, outputs = drop_entries(x, dropout, training) if layer else x, []
         for direction in range(directions):
             at = layer * directions + direction
             own = list(weights[at * count : (at + 1) * count])

@@ -17,10 +17,22 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.core import torch_internals
-from fastsparana.ensemble.engine.batches import map_tensors, on_stacks
+from fastsparana.ensemble.engine.batches import has_batched, map_tensors, on_stacks
+from fastsparana.ensemble.engine.cpu.chains import ChainStep, run_chain
+from fastsparana.ensemble.engine.cpu.layers import embedding
+from fastsparana.ensemble.engine.dropouts import DROPOUTS, drop_entries
+from fastsparana.ensemble.engine.numbers import MemberNumber
 from fastsparana.ensemble.engine.recurrent import RECURRENT
 
 # %% ../../../nbs/api/ensemble/engine/rules.ipynb #b2ff8e4b
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def as_chain(x: Tensor, w: Tensor, b: Tensor | None) -> Tensor | None:
+        return run_chain([ChainStep("linear", (w, b))], x)
+
+    output = on_stacks(as_chain, input, weight, bias) if torch_internals.is_batched(weight) else None
+    return F.linear(input, weight, bias) if output is None else output
+
+
 def _embedding(
     input: Tensor,
     weight: Tensor,
@@ -32,6 +44,11 @@ def _embedding(
 ) -> Tensor:
     if max_norm is not None or scale_grad_by_freq or sparse:
         raise NotImplementedError("an embedding with max_norm, scale_grad_by_freq or sparse cannot be batched")
+    if (
+        torch_internals.is_batched(weight)
+        and (rows := on_stacks(partial(embedding, padding_idx=padding_idx), input, weight)) is not None
+    ):
+        return rows
     if not torch_internals.is_batched(input):
         return F.embedding(input, weight, padding_idx)
     # With indices for each member, torch's rule joins their tables, so one out of range would read the next member's.
@@ -55,18 +72,35 @@ def _batch_norm(
     "One fused call with the members side by side as channels, where torch's rule scales and shifts separately."
 
     def side_by_side(x: Tensor, *vectors: Tensor | None) -> Tensor:
+        step = ChainStep("norm", (vectors[2], vectors[3]), (vectors[0], vectors[1]), (momentum, eps), training)
+        if type(momentum) is type(eps) is float and (y := run_chain([step], x)) is not None:
+            return y
         # The running statistics are updated in place, so they must be views.
         flat = [v if v is None else v.view(-1) if i < 2 else v.flatten() for i, v in enumerate(vectors)]
         y = F.batch_norm(x.transpose(0, 1).flatten(1, 2), flat[0], flat[1], flat[2], flat[3], training, momentum, eps)
         return y.unflatten(1, (len(x), -1)).transpose(0, 1)
 
+    if not has_batched(input, running_mean, running_var, weight, bias):
+        return F.batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     return on_stacks(side_by_side, input, running_mean, running_var, weight, bias)
 
 # %% ../../../nbs/api/ensemble/engine/rules.ipynb #c80f3dbc
 def _attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *args: Any, **kwargs: Any
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: Any = 0.0,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor:
     "One call with the members' batches joined, for which torch picks a kernel as it does for one model."
+    if type(dropout_p) is MemberNumber:  # Attention to the identity gives the weights.
+        length, heads = value.shape[-2], value.shape[:-2]
+        identity = torch.eye(length, dtype=value.dtype, device=value.device).expand(*heads, length, length)
+        return drop_entries(_attention(query, key, identity, attn_mask, 0.0, *args, **kwargs), dropout_p) @ value
+    if not (dropout_p or has_batched(query, key, value, attn_mask)):
+        return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
     batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
     ndim = max(query.ndim, key.ndim, value.ndim)
     is_shared = attn_mask is not None and not torch_internals.is_batched(attn_mask) and attn_mask.ndim == 2
@@ -80,7 +114,7 @@ def _attention(
 
     def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         mask = attn_mask if mask is None else joined(mask)
-        output = F.scaled_dot_product_attention(joined(q), joined(k), joined(v), mask, *args, **kwargs)
+        output = F.scaled_dot_product_attention(joined(q), joined(k), joined(v), mask, dropout_p, *args, **kwargs)
         return output.reshape(len(q), *(*batch, *output.shape[-3:])[-ndim:])
 
     return on_stacks(attend, query, key, value, None if is_shared else attn_mask)
@@ -90,7 +124,7 @@ def _attention(
 def _multi_head_attention() -> Callable[..., Any]:
     "torch's function, with `_attention` inside: a mode does not see the calls within a call that it has let pass."
     original = F.multi_head_attention_forward
-    names = vars(F) | {"scaled_dot_product_attention": _attention}
+    names = vars(F) | {"scaled_dot_product_attention": _attention, "dropout": drop_entries}
     return FunctionType(original.__code__, names, original.__name__, original.__defaults__)
 
 # %% ../../../nbs/api/ensemble/engine/rules.ipynb #3bdf4774
@@ -108,6 +142,8 @@ def _autocast(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Ten
 CONVOLUTIONS: set[Any] = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d}
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **RECURRENT,
+    **DROPOUTS,
+    F.linear: _linear,
     F.embedding: _embedding,
     F.batch_norm: _batch_norm,
     F.scaled_dot_product_attention: _attention,
@@ -122,6 +158,11 @@ class BatchingRules(TorchFunctionMode):
     def __init__(self, autocast: bool = False) -> None:
         super().__init__()
         self.rules = _AUTOCAST_RULES if autocast else RULES
+        self.level = torch_internals.functorch_level()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.rules.get(func, func)(*args, **(kwargs or {}))
+        rule = self.rules.get(func, func)
+        if rule is not func and (level := torch_internals.functorch_level()) != self.level:
+            # A frozen body runs outside `vmap`, or the model uses a transform of `torch.func` itself.
+            rule = func if level is None or rule is _linear or func in DROPOUTS else rule
+        return rule(*args, **(kwargs or {}))

@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #f57a587c
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -15,9 +15,11 @@ from threading import RLock
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import torch.utils.checkpoint
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fastsparana.core import torch_internals
 from fastsparana.core.members import StackedMembers
@@ -31,15 +33,29 @@ from fastsparana.ensemble.engine.backends import (
     run_recomputing_loop,
     run_vmap,
 )
-from fastsparana.ensemble.engine.batches import PerMember, filled_up, leaves, of_members, plain, stacked_if_tuple
+from fastsparana.ensemble.engine.batches import (
+    MemberBatch,
+    PerMember,
+    differs_by_member,
+    filled_up,
+    leaves,
+    of_members,
+    plain,
+    stacked_if_tuple,
+)
+from fastsparana.ensemble.engine.cpu.chains import suits_chain
+from fastsparana.ensemble.engine.frozen import is_shared, shared_row
 from fastsparana.ensemble.engine.live import LiveRows
+from fastsparana.ensemble.engine.numbers import differs_in_number_only
+from fastsparana.ensemble.engine.once import common_positions, share_frozen
 from fastsparana.ensemble.engine.recurrent import RECURRENT
-from fastsparana.ensemble.engine.rules import CONVOLUTIONS, RULES
+from fastsparana.ensemble.engine.rules import CONVOLUTIONS
 from fastsparana.ensemble.engine.slots import Slots
 from fastsparana.ensemble.engine.stacking import Attributes, set_attribute
 
 _BMM = "bmm: the model is a multi-layer perceptron, so each layer is one batched matrix product"
 _VMAP = "vmap: each operation of the model runs batched over the members"
+_ONCE = ", and what only their common frozen weights feed runs once"
 
 # Where a loop catches up with batching on one CPU core: see `benchmarks/ensemble.py models`.
 _MEAN_ACTIVATION_LIMIT = 24_000
@@ -54,9 +70,9 @@ class Plan:
     "How to run the members on one kind of input."
 
     loop_reason: str | None = None
-    with_rules: bool = False  # whether the model calls something that `vmap` needs help with
     recomputes: bool = False  # whether it uses activation checkpointing
     way: str | None = "bmm"  # how to batch: "bmm", "vmap", "copies" (of a shared input), or None if all have failed
+    chains: bool = False  # whether runs of dense layers are large enough for the CPU's kernel
     worked: bool = False  # whether the members have run batched
 
     def fall_back(self, error: Exception) -> None:
@@ -67,28 +83,55 @@ class Plan:
 
 
 class Tally(TorchFunctionMode):
-    "Counts the work in the operations that run inside it, and notes in `plan` what they need."
+    """Counts the work in one member's operations, and notes in `plan` what they need.
 
-    def __init__(self) -> None:
+    What does not depend on the tensors that are the member's `own` is done once for all `n`, and is counted apart.
+    """
+
+    def __init__(self, own: Iterable[Any] = (), n: int = 1) -> None:
         super().__init__()
-        self.plan = Plan()
+        self.plan, self.n = Plan(), n
         self.activations: list[int] = []
         self.convolutions: list[int] = []  # multiplications in each
         self.largest_state = 0  # of a recurrent layer, over the batch
+        self.own_work = self.common_work = 0
+        self.dense: list[tuple[Tensor, int, int]] = []  # the weight, rows and place in `activations` of linear layers
+        self._own = WeakIdKeyDictionary({each: True for each in own if isinstance(each, Tensor)})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        self.plan.with_rules |= func in RULES
+        self.plan.recomputes |= self._inside_checkpoint()
+        outputs = [each for each in leaves(result) if isinstance(each, Tensor)]
+        is_own = any(isinstance(each, Tensor) and each in self._own for each in leaves([args, kwargs]))
+        self._own.update({each: True for each in outputs if is_own})
+        if not outputs or not outputs[0].is_floating_point():
+            return result
+        size = outputs[0].numel()
+        weight: Any = args[1] if len(args) > 1 else (kwargs or {}).get("weight")
+        work = size * weight[0].numel() if func in (F.linear, *CONVOLUTIONS) and len(weight) else size
+        if not is_own:
+            self.common_work += work
+            return result
+        self.own_work += work
         if func in RECURRENT:
             self.largest_state = max(self.largest_state, result[1][0].numel())
-        self.plan.recomputes |= self._inside_checkpoint()
-        output = next(leaves(result), None)
-        if isinstance(output, Tensor) and output.is_floating_point():
-            self.activations.append(output.numel())
-            if func in CONVOLUTIONS:
-                weight = args[1] if len(args) > 1 else kwargs["weight"]
-                self.convolutions.append(output.numel() * weight[0].numel())
+        if func in CONVOLUTIONS:
+            self.convolutions.append(work)
+        if func is F.linear and size and weight in self._own and outputs[0].dtype is torch.float32:
+            self.dense.append((weight, size // len(weight), len(self.activations)))
+        self.activations.append(size)
         return result
+
+    def take_out_chains(self) -> set[int]:
+        "The ids of the weights that chains take. Their activations stay in the cache, and no longer count."
+        work = sum(weight.numel() for weight, _, _ in self.dense)
+        chained = [(weight, at) for weight, rows, at in self.dense if weight.is_cpu and suits_chain(self.n, rows, work)]
+        for _, at in chained:
+            size = self.activations[at]
+            while at < len(self.activations) and self.activations[at] == size:  # and the activation functions after it
+                self.activations[at], at = 0, at + 1
+        self.plan.chains = bool(chained)
+        return {id(weight) for weight, _ in chained}
 
     @staticmethod
     def _inside_checkpoint() -> bool:
@@ -105,21 +148,36 @@ def _is_large_weight(stack: Tensor) -> bool:
     return size > _WEIGHT_LIMIT or (size >= LARGE_WEIGHT and stack.nbytes > _STACK_BYTES_LIMIT)
 
 
-def _make_plan(slots: Slots, inputs: Inputs, weigh_cost: bool) -> Plan:
+def _make_plan(slots: Slots, inputs: Inputs, weigh_cost: bool, common: Collection[int] = ()) -> Plan:
     "The plan for `inputs`. With `weigh_cost`, it is a loop wherever that is as fast as batching. Call it in `guarded`."
     undo, own = slots.rollback(), member_inputs(slots, inputs)(slots.members[0])
-    slots.put([stack.detach()[slots.members[0]].requires_grad_(stack.requires_grad) for stack in slots.tensors])
+    rows = [
+        shared_row(stack) if is_shared(stack) else stack.detach()[slots.members[0]].requires_grad_(stack.requires_grad)
+        for stack in slots.tensors
+    ]
+    differing = [
+        new for old, new in zip(leaves(inputs), leaves(own), strict=True) if isinstance(old, MemberBatch) or not common
+    ]
+    slots.put(rows)
     try:
-        with Tally() as tally:
+        with Tally(
+            [*differing, *(row for at, row in enumerate(rows) if at not in common)], len(slots.members)
+        ) as tally:
             call_tree(slots, own)
     finally:
         undo()
+    chained = tally.take_out_chains()
+    others = [stack for stack, row in zip(slots.tensors, rows, strict=True) if id(row) not in chained]
+    weigh_cost = weigh_cost and 4 * tally.common_work <= tally.own_work
     plan = tally.plan
+    has_sequence = any(isinstance(module, nn.Sequential) for module in slots.modules.values())
+    if common or (plan.chains and (has_sequence or any(map(_is_large_weight, slots.tensors)))):
+        plan.way = "vmap"
     if plan.recomputes:
         plan.loop_reason = "the model uses activation checkpointing"
     elif weigh_cost and fmean(tally.convolutions or [0]) > _MEAN_CONVOLUTION_LIMIT:
         plan.loop_reason = "convolutions this large are faster one member at a time on the CPU"
-    elif weigh_cost and torch.is_grad_enabled() and any(map(_is_large_weight, slots.tensors)):
+    elif weigh_cost and torch.is_grad_enabled() and any(map(_is_large_weight, others)):
         plan.loop_reason = "weights this large are faster one member at a time on the CPU"
     elif weigh_cost and tally.largest_state > _RECURRENT_STATE_LIMIT:
         plan.loop_reason = "torch's fused kernel is faster for a recurrent state this large on the CPU"
@@ -141,7 +199,7 @@ def _kind_of(slots: Slots, inputs: Inputs) -> tuple[Any, ...]:
     tensors = [plain(t) for t in leaves(inputs) if isinstance(t, Tensor)]
     device = tensors[0].device.type if tensors else "cpu"
     modes = (slots.model.training, torch.is_grad_enabled(), torch.is_autocast_enabled(device))
-    return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors]
+    return device, *modes, *[(t.ndim, t.numel().bit_length()) for t in tensors], differs_by_member(inputs)
 
 # %% ../../../nbs/api/ensemble/engine/runner.ipynb #705b1d55
 class Runner:
@@ -154,6 +212,7 @@ class Runner:
         self.plans: dict[Any, Plan] = {}
         self.last: str | None = None
         self.live = LiveRows()
+        self.compared: dict[int, int] = {}  # for `share_frozen`
         self.lock = RLock()  # held while the tree is lent to a member
 
     def __getstate__(self) -> dict[str, Any]:
@@ -191,8 +250,9 @@ class Runner:
                 return f"a hook on {path or 'the model'} needs ordinary tensors"
         if model.loop_reason is not None or self.requested == "loop":
             return model.loop_reason or 'backend="loop" was asked for'
-        for path, name in next(filter(None, self.attributes), ()):
-            return f"each member has its own value of the attribute {f'{path}.{name}'.lstrip('.')}"
+        for path, name in dict.fromkeys(key for each in self.attributes for key in each):
+            if not differs_in_number_only(self.attributes, (path, name)):
+                return f"each member has its own value of the attribute {f'{path}.{name}'.lstrip('.')}"
         return None
 
     def __call__(self, model: StackedMembers, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -200,6 +260,7 @@ class Runner:
 
     def _run_some(self, model: StackedMembers, given: Inputs, slots: Slots) -> Any:
         n = model.world_size
+        share_frozen(slots.tensors, self.compared)
         if model.running is not None:
             slots.members = sorted(set(model.running))
             if not slots.members or slots.members[0] < 0 or slots.members[-1] >= n:
@@ -213,16 +274,17 @@ class Runner:
         inputs = {key: stacked_if_tuple(value) for key, value in given.items()}
         if reason := self._reason_to_loop(model, slots) or _reason_in_inputs(inputs):
             return self._loop_untried(slots, given, reason)
-        kind = _kind_of(slots, inputs)
+        common = common_positions(slots)
+        kind = *_kind_of(slots, inputs), common, len(slots.members).bit_length()
         if kind not in self.plans:
-            self.plans[kind] = _make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto")
+            self.plans[kind] = _make_plan(slots, inputs, kind[0] == "cpu" and self.requested == "auto", common)
         plan = self.plans[kind]
         while plan.loop_reason is None:
             undo = slots.rollback(random=not plan.worked)
             try:
-                output, plan.worked = self._batched(slots, inputs, plan), True
+                output, plan.worked = self._batched(slots, inputs, plan, common), True
                 return output
-            except torch.OutOfMemoryError:
+            except (torch.OutOfMemoryError, torch_internals.StopRecomputation):
                 raise
             except Exception as error:  # A fault of the model itself is raised again by the loop.
                 undo()
@@ -232,12 +294,13 @@ class Runner:
         self.plans[kind] = plan
         return output
 
-    def _batched(self, slots: Slots, inputs: Inputs, plan: Plan) -> Any:
+    def _batched(self, slots: Slots, inputs: Inputs, plan: Plan, common: Collection[int]) -> Any:
         if plan.way == "bmm":
             self.last = _BMM
             return run_perceptron(slots, inputs)
-        self.last = _VMAP
-        return run_vmap(slots, inputs, plan.with_rules, copy_for_each=plan.way == "copies")
+        common = common if plan.way == "vmap" else ()
+        self.last = _VMAP + _ONCE * bool(common)
+        return run_vmap(slots, inputs, plan.way == "copies", common, plan.chains)
 
     def _loop(self, slots: Slots, inputs: Inputs, plan: Plan) -> Any:
         self.last = f"loop: {plan.loop_reason}"

@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/slots.ipynb #f1a9512e
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from operator import is_
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 from fastsparana.core import torch_internals
 from fastsparana.core.devices import RandomState, upload
 from fastsparana.core.members import module_tree
+from fastsparana.ensemble.engine.cpu.serving import gradient_to_add_to
+from fastsparana.ensemble.engine.frozen import is_shared, shared_row
 from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes, set_attribute
 
 T = TypeVar("T")
@@ -65,6 +67,27 @@ class Snapshot:
         return changes
 
 # %% ../../../nbs/api/ensemble/engine/slots.ipynb #c9eaec4a
+class _RunningRows(torch.autograd.Function):
+    "`index_select` of members, whose backward pass does nothing for the others where it can."
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(stack: Tensor, index: Tensor) -> Tensor:
+        return stack.index_select(0, index)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.stack, ctx.index = inputs
+
+    @staticmethod
+    def backward(ctx: Any, rows: Tensor) -> Any:
+        if torch_internals.has_storage(rows) and (gradient := gradient_to_add_to(ctx.stack)) is not None:
+            gradient.index_add_(0, ctx.index, rows)
+            return None, None
+        return rows.new_zeros(ctx.stack.shape).index_add(0, ctx.index, rows), None
+
+
 class Slots:
     "The places where a model's tree holds its parameters and buffers at this moment."
 
@@ -76,9 +99,10 @@ class Slots:
         self.snapshot = Snapshot(self.modules)
         self.tensors: list[Tensor] = []  # a tied tensor appears once
         self.buffers: set[int] = set()  # positions in `tensors`
+        self.positions: dict[str, list[int]] = {path: [] for path in self.modules}  # of each module's own tensors
         self._places: list[tuple[dict[str, Any], str, int]] = []
         positions: dict[int, int] = {}
-        for table in map(vars, self.modules.values()):
+        for table, own in zip(map(vars, self.modules.values()), self.positions.values(), strict=True):
             buffers = table[torch_internals.BUFFERS]
             for registry in (table[torch_internals.PARAMETERS], buffers):
                 for name in registry:
@@ -90,6 +114,7 @@ class Slots:
                         self.tensors.append(holder[name])
                     if registry is buffers:
                         self.buffers.add(position)
+                    own.append(position)
                     self._places.append((holder, name, position))
 
     @property
@@ -97,16 +122,29 @@ class Slots:
         return len(self.members) == len(self.attributes)
 
     @contextmanager
-    def running_stacks(self) -> Iterator[list[Tensor]]:
-        "`tensors` with the rows of the members that compute. What the block writes to the buffers among them is kept."
-        if self.all_run:
+    def running_stacks(self, common: Collection[int] = ()) -> Iterator[list[Tensor]]:
+        """`tensors` with the rows of the members that compute, or with one row for all at the positions `common`.
+
+        What the block writes to those, and to buffers, is kept.
+        """
+        if self.all_run and not common:
             yield self.tensors
             return
         index = upload(torch.tensor(self.members), self.tensors[0].device)
-        stacks = [stack.index_select(0, index.to(stack.device)) for stack in self.tensors]
+
+        def rows(at: int, stack: Tensor) -> Tensor:
+            if at in common:
+                return shared_row(stack) if is_shared(stack) else stack.detach()[self.members[0]].clone()
+            if self.all_run:
+                return stack
+            own = index.to(stack.device)
+            return _RunningRows.apply(stack, own) if stack.requires_grad else stack.index_select(0, own)
+
+        stacks = [rows(at, stack) for at, stack in enumerate(self.tensors)]
         yield stacks
-        for at in self.buffers:
-            self.tensors[at].data.index_copy_(0, index.to(stacks[at].device), stacks[at].detach())
+        for at in self.buffers.union(common):
+            if stacks[at] is not self.tensors[at] and not is_shared(stack := self.tensors[at]):
+                stack.data[... if self.all_run else index.to(stack.device)] = stacks[at].detach()
 
     def put(self, tensors: Sequence[Tensor]) -> None:
         "Let the tree hold `tensors` in place of its own. Call this inside `guarded`."
@@ -118,7 +156,10 @@ class Slots:
         for holder, name, position in self._places:  # A pruned layer's table would take a row for a new weight.
             dict.__setitem__(holder, name, tensors[position])
         vars(self.model)["running_member"] = member
-        for (path, name), value in self.attributes[member].items():
+        self.set_attributes(self.attributes[member])
+
+    def set_attributes(self, attributes: Attributes) -> None:
+        for (path, name), value in attributes.items():
             set_attribute(self.modules[path], name, value)
 
     def reassigned(self, tensors: Sequence[Tensor]) -> dict[int, Tensor]:

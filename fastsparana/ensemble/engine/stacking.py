@@ -7,7 +7,7 @@ __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/stacking.ipynb #223b3966
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from copy import deepcopy
 from functools import partial
 from types import CellType, FunctionType, MethodType
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.core import torch_internals
+from fastsparana.ensemble.engine.frozen import as_parameter, can_share, copy_on_write, is_shared, shared_stack
 
 Attributes = dict[tuple[str, str], Any]  # by the module's path and the attribute's name
 
@@ -46,7 +47,7 @@ def _named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _like(original: Tensor, data: Tensor) -> Tensor:
     needs_wrapping = isinstance(original, nn.Parameter) and not isinstance(data, nn.Parameter)
-    return nn.Parameter(data, original.requires_grad) if needs_wrapping else data
+    return as_parameter(data, original.requires_grad) if needs_wrapping else data
 
 
 def _rebound(value: Any, memo: dict[int, Any]) -> Any:
@@ -180,21 +181,54 @@ def _check_same_layout(members: Sequence[nn.Module]) -> None:
                 )
 
 
+def _check_memory(n: int, first: nn.Module, stored_once: Collection[str]) -> None:
+    places = _places(first)
+    stored = {each for each in places.values() if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}
+    stored -= {places[name] for name in stored_once}
+    # Each tensor is held twice while it is stacked, and Python takes about a kilobyte for each module or tensor.
+    needed = n * (2 * sum(each.nbytes for each in stored if each.is_cpu) + 2**10 * len(places))
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
+    if needed > memory:
+        raise ValueError(
+            f"Building {n:,} members takes about {needed // 2**30:,} GiB, and the limit is the machine's memory, "
+            f"{memory // 2**30:,} GiB."
+        )
+
+
+def _is_frozen_twin(tensor: Tensor | None, first: Tensor) -> bool:
+    if tensor is None or not (can_share(tensor) and can_share(first)):
+        return False
+    return tensor is first or (
+        (tensor.dtype, tensor.device) == (first.dtype, first.device) and torch.equal(tensor, first)
+    )
+
+
 def build_members(n: int, modelfn: Callable[[], nn.Module]) -> list[nn.Module]:
-    "`n` models, unless the first shows that they cannot all fit in memory."
-    first = modelfn()
-    if isinstance(first, nn.Module):
-        places = _places(first).values()
-        stored = {each for each in places if isinstance(each, Tensor) and not nn.parameter.is_lazy(each)}
-        # Each tensor is held twice while it is stacked, and Python takes about a kilobyte for each module or tensor.
-        needed = n * (2 * sum(each.nbytes for each in stored if each.is_cpu) + 2**10 * len(places))
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 2**40
-        if needed > memory:
-            raise ValueError(
-                f"Building {n:,} members takes about {needed // 2**30:,} GiB, and the limit is the machine's memory, "
-                f"{memory // 2**30:,} GiB."
-            )
-    return [first, *(modelfn() for _ in range(n - 1))]
+    "`n` models, unless the first show that they cannot all fit in memory. Equal frozen weights take memory once."
+    members = [modelfn()]
+    if not isinstance(members[0], nn.Module):
+        return members
+    frozen = {name: each for name, each in _named_tensors(members[0]) if can_share(each)}
+    _check_memory(n, members[0], frozen)
+    originals: dict[str, Tensor] = {}
+    for _ in range(n - 1):
+        members.append(member := modelfn())
+        own = dict(_named_tensors(member)) if frozen and isinstance(member, nn.Module) else {}
+        equal = {name: first for name, first in frozen.items() if _is_frozen_twin(own.get(name), first)}
+        if len(equal) < len(frozen):
+            _check_memory(n, members[0], frozen := equal)
+        for name, first in frozen.items():
+            if own[name] is not first and not is_shared(own[name]) and not torch_internals.has_other_views(own[name]):
+                originals[name] = originals[name] if name in originals else copy_on_write(first)
+                if own[name].stride() == originals[name].stride():
+                    own[name].data = copy_on_write(originals[name])
+    return members
+
+
+def _stack(rows: Sequence[Tensor]) -> Tensor:
+    if len(rows) > 1 and all(_is_frozen_twin(row, rows[0]) for row in rows[1:]):
+        return shared_stack(copy_on_write(rows[0]), len(rows))
+    return torch.stack([row.detach() for row in rows])
 
 
 def _leave_unflattened() -> None:
@@ -205,7 +239,7 @@ def stack_modules(members: Sequence[nn.Module]) -> tuple[nn.Module, list[Attribu
     "The stacked tree of `members`, which are left as they are, and the attributes in which each differs."
     _check_same_layout(members)
     tensors = [dict(_named_tensors(member)) for member in members]
-    stacked = copy_with(members[0], lambda name, _: torch.stack([each[name].detach() for each in tensors]))
+    stacked = copy_with(members[0], lambda name, _: _stack([each[name] for each in tensors]))
     attributes = _differing_attributes(members, stacked)
     for module in stacked.modules():
         unregistered = [name for name, value in own_attributes(module).items() if isinstance(value, Tensor)]

@@ -22,6 +22,7 @@ from fastsparana.core.devices import upload
 from fastsparana.core.members import per_member
 from fastsparana.core.optimizer_state import innermost, optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
+from fastsparana.ensemble.training.adam import fused_adamw, kernel_takes, members_adamw
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
 class Sweep:
@@ -148,37 +149,12 @@ _SKIPPED = "skipped_by_members"  # in a stack's state: how many of its steps eac
 _MOMENTS = ("grad_avg", "sqr_avg")
 
 
-def _fused_adamw(lists: list[list[Tensor]], hypers: dict[str, Any], step: int, decays: bool) -> None:
-    steps = [torch.full((), step, dtype=torch.float32, device=lists[0][0].device)] * len(lists[0])
-    lr, beta1, beta2, eps, wd = (float(hypers[name]) for name in ("lr", "mom", "sqr_mom", "eps", "wd"))
-    options = {"lr": lr, "beta1": beta1, "beta2": beta2, "eps": eps, "weight_decay": wd if decays else 0.0}
-    torch_internals.fused_adamw_(*lists, [], steps, **options, amsgrad=False, maximize=False)
-
-
-def _members_adamw(
-    lists: list[list[Tensor]], hypers: dict[str, Any], step: Any, decays: bool, lr: Tensor, wd: Tensor
-) -> None:
-    stacks, gradients, averages, squares = lists
-    mom, sqr_mom = float(hypers["mom"]), float(hypers["sqr_mom"])
-    torch_internals.foreach_lerp_(averages, gradients, 1 - mom)
-    torch_internals.foreach_mul_(squares, sqr_mom)
-    torch_internals.foreach_addcmul_(squares, gradients, gradients, 1 - sqr_mom)
-    correction = (1 - sqr_mom**step) ** 0.5
-    vectors = 1 - lr * wd, -lr * (correction / (1 - mom**step)), torch.ones_like(lr) * (hypers["eps"] * correction)
-    shaped = {like.ndim: like for like in stacks}
-    factors = {ndim: [per_member(vector, like) for vector in vectors] for ndim, like in shaped.items()}
-    for stack, average, square in zip(stacks, averages, squares, strict=True):
-        decay, rate, eps = factors[stack.ndim]
-        divisor = square.sqrt().add_(eps)
-        (stack.mul_(decay) if decays else stack).addcmul_(torch.div(average, divisor, out=divisor), rate)
-
-
 @torch.no_grad()
 def adamw_on_stacks(p: Any, lr: Tensor, wd: Tensor, step: int = 0, do_wd: bool = True, **state: Any) -> dict[str, Any]:
     "Take fastai's Adam step, with decoupled decay, on the stack `p`, and return its new state. It is an `on_stacks`."
     moments = {name: state[name].to(p.device) if name in state else torch.zeros_like(p.data) for name in _MOMENTS}
     lists = [[each] for each in (p.data, p.grad, *moments.values())]
-    _members_adamw(lists, state, step + 1, do_wd, lr.flatten(), wd.flatten())
+    members_adamw(lists, state, step + 1, lr.flatten(), wd.flatten() if do_wd else 0)
     return moments | {"step": step + 1}
 
 
@@ -207,10 +183,11 @@ def _step_adamw(opt: Any, sweep: Sweep, skipping: Collection[int]) -> None:
     for (*_, fuses, step, decays, skipped), (hypers, lists) in alike.items():
         if skipped is not None:
             step = (step - sweep.vector(_SKIPPED, skipped, lists[0][0])).clamp(min=1)
-        if fuses and skipped is None and not sweep:
-            _fused_adamw(lists, hypers, step, decays)
+        if fuses and skipped is None and not (sweep or skipping or kernel_takes(lists)):
+            fused_adamw(lists, hypers, step, decays)
         else:
-            _members_adamw(lists, hypers, step, decays, *sweep.of(hypers, lists[0][0]))
+            lr, wd = sweep.of(hypers, lists[0][0])
+            members_adamw(lists, hypers, step, lr, wd if decays else 0, skipping)
 
 
 def _has_plain_state(opt: Any) -> bool:
@@ -318,19 +295,62 @@ class _Part(NamedTuple):
     skipping: Collection[int]
 
 
+def _is_for_each(value: Any, stack: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim == stack.ndim and value.shape[0] == stack.shape[0]
+
+
+@contextmanager
+def _only_rows(opt: Any, p: Tensor, members: list[int]) -> Iterator[None]:
+    "In this block `p`, its gradient and its state are those of `members` alone, who then keep what has changed."
+    state, data, gradient = parameter_state(opt, p), p.data, p.grad
+    before, index = dict(state), upload(torch.tensor(members), p.device)
+    try:
+        state.update({key: value.to(p.device)[index] for key, value in before.items() if _is_for_each(value, data)})
+        state.update({_OTHER_STATE: [before[_OTHER_STATE][i] for i in members]} if _OTHER_STATE in state else {})
+        p.grad, p.data = None, data[index]
+        p.grad = None if gradient is None else gradient[index]
+        yield
+        data[index] = p.data
+        others = dict(zip(members, state.pop(_OTHER_STATE, ()), strict=False))
+        for key, rows in state.items():
+            if _is_for_each(rows, p):
+                old: Any = before.get(key)
+                old = old.to(rows) if _is_for_each(old, data) else rows[:1].new_zeros(len(data), *rows.shape[1:])
+                before[key] = old.index_copy_(0, index, rows.detach())
+            else:
+                before[key] = rows
+        if others or _OTHER_STATE in before:
+            old = before.get(_OTHER_STATE, [{}] * len(data))
+            before[_OTHER_STATE] = [others.get(i, {} if i in members else own) for i, own in enumerate(old)]
+    finally:
+        p.grad, p.data = None, data
+        p.grad = gradient
+        state.clear()
+        state.update(before)
+
+
 def _step_part(opt: Any, step: Callable[[], Any], part: _Part) -> None:
     is_fastai = getattr(step, "__func__", None) is rules.Optimizer.step
-    steps = [_rule_and_keywords(cb) for cb in opt.cbs] if is_fastai else []
-    if type(opt) in _ELEMENTWISE_TORCH and not part.sweep:
-        step()
-    elif not steps or not all(_on_stacks(rule) for rule, _ in steps):
-        _step_each_member(opt, step, part.sweep, part.stacks)
-    elif steps == _ADAMW and _has_plain_state(opt):
-        _step_adamw(opt, part.sweep, part.skipping)
-    elif part.sweep or any(rule not in (*_STATISTICS, *_PROPORTIONAL, *_DECAYS) for rule, _ in steps):
-        _step_batched(opt, steps, part.sweep)
-    else:
-        step()
+    steps, sweep = [_rule_and_keywords(cb) for cb in opt.cbs] if is_fastai else [], part.sweep
+    stacks = [p for p in optimized_parameters(opt) if p.grad is not None]
+    if not stacks or len(part.skipping) == len(stacks[0]):
+        return
+    if steps == _ADAMW and _has_plain_state(opt):
+        return _step_adamw(opt, sweep, part.skipping)
+    with ExitStack() as stack:
+        if part.skipping:
+            members = [i for i in range(len(stacks[0])) if i not in part.skipping]
+            sweep = Sweep(*(each if each is None else [each[i] for i in members] for each in (sweep.scales, sweep.wds)))
+            for p in stacks:
+                stack.enter_context(_only_rows(opt, p, members))
+        if type(opt) in _ELEMENTWISE_TORCH and not sweep:
+            step()
+        elif not steps or not all(_on_stacks(rule) for rule, _ in steps):
+            _step_each_member(opt, step, sweep, set(stacks))
+        elif sweep or any(rule not in (*_STATISTICS, *_PROPORTIONAL, *_DECAYS) for rule, _ in steps):
+            _step_batched(opt, steps, sweep)
+        else:
+            step()
 
 
 @contextmanager
@@ -357,17 +377,16 @@ def _step_parts(opt: Any, step: Callable[[], Any], parts: Sequence[_Part]) -> No
             step()
 
 
-def _step_without_skipped(parts: Sequence[_Part], opt: Any, step: Callable[[], Any]) -> None:
-    "Take `step`, and undo what it did to the weights and moments of the members that skip it."
-    kept = []
-    for stacks, _, skipping in parts:
-        for p in (p for p in stacks if skipping and p.grad is not None):
-            index = upload(torch.tensor(sorted(skipping)), p.device)
-            tensors = [t.data for t in (p, *parameter_state(opt, p).values()) if _follows(t, p)]
-            kept += [(t, index.to(t.device), t[index.to(t.device)]) for t in tensors]
+def _step_wrapper(step: Callable[[], Any], parts: Sequence[_Part]) -> None:
+    "A wrapper such as `Lookahead` moves the weights too."
+    stacks = [
+        (p.data, sorted(part.skipping)) for part in parts if part.skipping for p in part.stacks if p.requires_grad
+    ]
+    places = [(stack, upload(torch.tensor(members), stack.device)) for stack, members in stacks]
+    kept = [stack[index] for stack, index in places]
     step()
-    for stack, index, before in kept:
-        stack[index] = before
+    for (stack, index), rows in zip(places, kept, strict=True):
+        stack[index] = rows
 
 
 @contextmanager
@@ -380,6 +399,6 @@ def stepping_members(opt: Any, parts: Iterable[tuple[Iterable[Tensor], Sweep, Co
     known = [_Part(set(stacks), sweep, set(skipping)) for stacks, sweep, skipping in parts]
     with ExitStack() as stack:
         stack.enter_context(override_attribute(inner, "step", partial(_step_parts, inner, inner.step, known)))
-        if any(part.skipping for part in known):
-            stack.enter_context(override_attribute(opt, "step", partial(_step_without_skipped, known, opt, opt.step)))
+        if opt is not inner and any(part.skipping for part in known):
+            stack.enter_context(override_attribute(opt, "step", partial(_step_wrapper, opt.step, known)))
         yield
