@@ -11,7 +11,8 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import models, register_model
 
-LANES = 16 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 8
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8
 
 intrinsic: Any = extending.intrinsic  # its declared type keeps the first parameter, which callers do not pass
 
@@ -30,19 +31,27 @@ class _VectorModel(models.PrimitiveModel):
         super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.width))
 
 
-def _llvm(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *args: Any, **flags: Any) -> Any:
     signature = ir.FunctionType(result, [arg.type for arg in args])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args, **flags)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
+def shuffled(builder: Any, a: Any, b: Any, lanes: Any) -> Any:
     lanes = list(lanes)
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT32, len(lanes)), lanes))
 
 
-def _splat(builder: Any, scalar: Any, width: int) -> Any:
+def splatted(builder: Any, scalar: Any, width: int) -> Any:
     vector = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, width), None), scalar, _INT32(0))
-    return _shuffle(builder, vector, vector, [0] * width)
+    return shuffled(builder, vector, vector, [0] * width)
+
+
+def joined(builder: Any, vectors: list[Any]) -> Any:
+    """One vector of a number of `vectors` that is a power of two."""
+    while len(vectors) > 1:
+        lanes = range(2 * vectors[0].type.count)
+        vectors = [shuffled(builder, a, b, lanes) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+    return vectors[0]
 
 
 def _vector_pointer(builder: Any, pointer: Any, index: Any, width: int) -> Any:
@@ -54,12 +63,12 @@ def _load(builder: Any, pointer: Any, index: Any, width: int) -> Any:
 
 
 def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
-    return _llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
+    return call_llvm(builder, f"fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
 def _total(builder: Any, vector: Any) -> Any:
     name = f"vector.reduce.fadd.v{vector.type.count}f32"
-    return _llvm(builder, name, _FLOAT, _FLOAT(-0.0), vector, fastmath=("reassoc",))
+    return call_llvm(builder, name, _FLOAT, _FLOAT(-0.0), vector, fastmath=("reassoc",))
 
 
 @intrinsic(prefer_literal=True)
@@ -67,7 +76,7 @@ def splat(typing: Any, scalar: Any, width: Any) -> Any:
     """`scalar` in each of `width` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return _splat(builder, args[0], width.literal_value)
+        return splatted(builder, args[0], width.literal_value)
 
     return Vector(width.literal_value)(types.float32, width), generate
 
@@ -80,6 +89,30 @@ def load(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
         return _load(builder, args[0], args[1], width.literal_value)
 
     return Vector(width.literal_value)(pointer, types.int64, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_line(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
+    """`load` for many registers. Their address is worked out once, since an indexed operand costs x86 an extra step."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        line = builder.gep(args[0], [args[1]])
+        opaque = builder.asm(ir.FunctionType(line.type, [line.type]), "", "=r,0", [line], side_effect=False)
+        return _load(builder, opaque, _INT64(0), width.literal_value)
+
+    return Vector(width.literal_value)(pointer, types.int64, width), generate
+
+
+@intrinsic(prefer_literal=True)
+def load_evens(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
+    """`pointer[index : index + 2 * width - 1 : 2]`."""
+    lanes = width.literal_value
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        low, high = (_load(builder, args[0], builder.add(args[1], _INT64(first)), lanes) for first in (0, lanes - 1))
+        return shuffled(builder, low, high, [*range(0, lanes, 2), *range(lanes + 1, 2 * lanes, 2)])
+
+    return Vector(lanes)(pointer, types.int64, width), generate
 
 
 @intrinsic
@@ -112,9 +145,9 @@ def all_within(typing: Any, indices: Any, first: Any, low: Any, size: Any, width
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointer = builder.bitcast(builder.gep(args[0], [args[1]]), ir.VectorType(_INT32, lanes).as_pointer())
-        distances = builder.sub(builder.load(pointer, align=4), _splat(builder, args[2], lanes))
-        within = builder.icmp_unsigned("<", distances, _splat(builder, args[3], lanes))
-        return _llvm(builder, f"vector.reduce.and.v{lanes}i1", ir.IntType(1), within)
+        distances = builder.sub(builder.load(pointer, align=4), splatted(builder, args[2], lanes))
+        within = builder.icmp_unsigned("<", distances, splatted(builder, args[3], lanes))
+        return call_llvm(builder, f"vector.reduce.and.v{lanes}i1", ir.IntType(1), within)
 
     return types.boolean(indices, types.int64, types.int32, types.int32, width), generate
 
@@ -138,7 +171,7 @@ def lane_dots(typing: Any, a: Any, b: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         sums = None
         for first in range(0, a.width, LANES):
-            left, right = (_shuffle(builder, each, each, range(first, first + LANES)) for each in args)
+            left, right = (shuffled(builder, each, each, range(first, first + LANES)) for each in args)
             sums = builder.fmul(left, right) if sums is None else _multiply_add(builder, left, right, sums)
         return sums
 
@@ -158,7 +191,7 @@ def _interleave(builder: Any, a: Any, b: Any, block: int, group: int) -> list[An
         for side in (0, LANES)
         for lane in range(block)
     ]
-    return [_shuffle(builder, a, b, (each + shift for each in lanes)) for shift in (0, group // 2)]
+    return [shuffled(builder, a, b, (each + shift for each in lanes)) for shift in (0, group // 2)]
 
 
 @intrinsic
@@ -212,15 +245,33 @@ def given(typing: Any, pointer: Any) -> Any:
     return types.boolean(pointer), lambda context, builder, signature, args: cgutils.is_not_null(builder, args[0])
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any, index: Any) -> Any:
-    """Ask for the cache line of `pointer[index]`, which need not exist."""
-
+def _prefetcher(locality: int) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         address = builder.bitcast(builder.gep(args[0], [args[1]]), cgutils.voidptr_t)
-        _llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(locality), _INT32(1))
 
-    return types.void(pointer, types.int64), generate
+    return intrinsic(lambda typing, pointer, index: (types.void(pointer, types.int64), generate))
+
+
+# Ask for the cache line of `pointer[index]`, which need not exist, for the first level or for the second alone.
+prefetch, prefetch_for_later = map(_prefetcher, (3, 2))
+
+
+def pointer_to(item: Any) -> Any:
+    """An intrinsic that makes a pointer to the Numba type `item` of an address."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
+
+    return intrinsic(lambda typing, address: (types.CPointer(item)(types.int64), generate))
+
+
+floats_at = pointer_to(types.float32)
+
+
+@intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.int64(pointer), lambda context, builder, signature, args: builder.ptrtoint(args[0], _INT64)
 
 
 @intrinsic

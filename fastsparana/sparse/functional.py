@@ -28,7 +28,7 @@ from fastsparana.sparse.operators import (
     save_gradients,
     save_product,
 )
-from fastsparana.sparse.pattern import flat_positions
+from fastsparana.sparse.pattern import flat_positions, row_indices
 
 # %% ../../nbs/api/sparse/functional.ipynb #a254f269
 def _needs_operator(*tensors: Tensor | None) -> bool:
@@ -53,7 +53,7 @@ def is_exporting_to_onnx() -> bool:
 
 def is_plain_inference(x: Tensor, *operands: Tensor | None) -> bool:
     "Whether a kernel may serve a call unseen: no gradient is wanted, and nothing watches or changes torch's operations."
-    if torch.compiler.is_compiling() or type(x) is not Tensor or has_torch_function_variadic(x, *operands):
+    if torch.compiler.is_compiling() or has_torch_function_variadic(x, *operands):
         return False
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (x, *operands)):
         return False
@@ -78,6 +78,11 @@ def densify(values: Tensor, crow: Tensor, col: Tensor, shape: tuple[int, ...]) -
     "The dense tensor of `shape`, after any axis of members, differentiable in `values`."
     positions, members = flat_positions(crow, col, math.prod(shape[1:])).to(values.device), values.shape[:-1]
     return values.new_zeros(*members, math.prod(shape)).scatter(-1, positions, values).view(*members, *shape)
+
+
+def scaled(values: Tensor, crow: Tensor, scales: Tensor | None) -> Tensor:
+    "`values`, times the `scales` of their rows if there are any."
+    return values if scales is None else values * scales[row_indices(crow, values.shape[-1])]
 
 
 def _dense_product(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: Any) -> Tensor:
@@ -182,10 +187,19 @@ def _in_compute_type(x: Tensor, values: Tensor) -> Tensor:
     return x
 
 
-def sparse_linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None = None) -> Tensor:
-    "`x @ W.T + bias` for the CSR matrix `W`."
+def sparse_linear(
+    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None = None, scales: Tensor | None = None
+) -> Tensor:
+    "`x @ W.T + bias` for the CSR matrix `W`. `col` may be a bitmap, and with `scales` the values are int8."
     if has_torch_function_variadic(x, values, bias):
-        return handle_torch_function(sparse_linear, (x, values, bias), x, values, crow, col, bias)
+        return handle_torch_function(sparse_linear, (x, values, bias), x, values, crow, col, bias, scales)
+    if is_plain_inference(x, values, bias):
+        y = backends.direct_linear(x, values, crow, col, bias, scales)
+        if y is not None:
+            return y
+    if col.dtype is torch.uint8:
+        col = bitmap_columns(crow, col, values.shape[-1])
+    values = scaled(values, crow, scales)
     x = _in_compute_type(x, values)
     if x.ndim == 2:
         return _product(x, values, crow, col, bias, ())
@@ -199,6 +213,6 @@ def sparse_conv2d(
     "The convolution of the images `x` with a CSR matrix. `window` is kernel size, stride, padding and dilation, in pairs."
     if has_torch_function_variadic(x, values, bias):
         return handle_torch_function(sparse_conv2d, (x, values, bias), x, values, crow, col, bias, window)
-    if window[:6] == (1, 1, 1, 1, 0, 0) and x.stride(1) == 1 and x.shape[1] > 1:
-        return sparse_linear(x.movedim(1, 3), values, crow, col, bias).movedim(3, 1)
+    if window[:2] == (1, 1) and window[4:6] == (0, 0) and x.stride(1) == 1 and x.shape[1] > 1:
+        return sparse_linear(x.movedim(1, 3)[:, :: window[2], :: window[3]], values, crow, col, bias).movedim(3, 1)
     return _product(_in_compute_type(x, values), values, crow, col, bias, window)

@@ -19,8 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit, rebind
 from fastsparana.core.weights import SparseWeights, register_weights
-from fastsparana.kernels.sparse.backends import direct_linear
-from fastsparana.sparse.functional import bitmap_columns, densify, is_plain_inference, sparse_conv2d, sparse_linear
+from fastsparana.sparse.functional import bitmap_columns, densify, scaled, sparse_conv2d, sparse_linear
 from fastsparana.sparse.masks import remove_mask
 from fastsparana.sparse.optimizers import follow
 from fastsparana.sparse.pattern import (
@@ -33,7 +32,6 @@ from fastsparana.sparse.pattern import (
     index_dtype,
     pattern_from_positions,
     random_positions,
-    row_indices,
 )
 from fastsparana.sparse.saving.pretrained import hook_save_pretrained
 from fastsparana.sparse.weight import fan_in, lazy_weight
@@ -105,9 +103,7 @@ class SparseLayer(SparseWeights):
 
     def real_values(self) -> Tensor:
         "`values`, times the `scales` of their rows if they are int8."
-        if "scales" not in torch_internals.buffer_table(self):
-            return self.values
-        return self.values * self.scales[row_indices(self.crow_indices, self.nnz)]
+        return scaled(self.values, self.crow_indices, torch_internals.buffer_table(self).get("scales"))
 
     def set_values(self, values: Tensor, scales: Tensor | None = None) -> None:
         "Have the same Parameter hold `values`. With `scales` they are int8, and frozen for as long as they are."
@@ -308,15 +304,9 @@ class SparseLinear(SparseLayer):
             return self._forward_sparse(input)
         if input.ndim == 0 or input.shape[-1] != self.in_features:
             raise RuntimeError(f"Expected {self.in_features} input features, and got shape {tuple(input.shape)}.")
-        # A module's attributes are slow to look up. Only parameters are ever overridden on the instance.
-        own, buffers = torch_internals.parameter_table(self), torch_internals.buffer_table(self)
-        values, bias = own.get("values"), own.get("bias")
-        if is_plain_inference(input, values, bias) and len(own) == 2 and vars(self).keys().isdisjoint(own):
-            pattern = buffers["col_bitmap" if "col_bitmap" in buffers else "col_indices"]
-            output = direct_linear(input, values, buffers["crow_indices"], pattern, bias, buffers.get("scales"))
-            if output is not None:
-                return output
-        return sparse_linear(input, self.real_values(), self.crow_indices, self.col_indices, self.bias)
+        buffers = torch_internals.buffer_table(self)  # A module's attributes are slow to look up.
+        pattern = buffers["col_bitmap" if "col_bitmap" in buffers else "col_indices"]
+        return sparse_linear(input, self.values, buffers["crow_indices"], pattern, self.bias, buffers.get("scales"))
 
     def _forward_sparse(self, input: Tensor) -> Tensor:
         "A sparse batch, such as a bag of words, may be too wide to expand whole, so its rows go a few at a time."

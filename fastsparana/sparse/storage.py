@@ -8,13 +8,16 @@ __all__ = []
 # %% ../../nbs/api/sparse/storage.ipynb #031d7438
 from collections import Counter
 
+import torch
 from torch import nn
 
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.more_layers import sparse_form
 
-_LEAST_SPARSITY = {"linear": 0.45, "convolution": 0.7, "embedding": 0.5}
-_LEAST_GONE = {"linear": 2**16, "convolution": 2**12, "embedding": 0}  # weights, to repay a call's fixed cost
+_LEAST_SPARSITY = {"linear": 0.48, "convolution": 0.8, "embedding": 0.5}
+_LEAST_WITH_COLUMNS = 0.7
+_LEAST_GONE = {"linear": 2**16, "convolution": 2**12}  # weights, to repay a call's fixed cost
+_GONE_PER_FEATURE = 64  # weights, to repay moving an input or an output into the kernels' layout
 _BITMAP_DENSITY = 0.15  # From here a bitmap is read faster than columns.
 
 # %% ../../nbs/api/sparse/storage.ipynb #2cf69a2c
@@ -39,17 +42,28 @@ def _obstacle(layer: LayerWeights, uses: Counter[nn.Parameter]) -> str | None:
     return "its weight is tied to another module's" if uses[layer.parameter] > 1 else None
 
 # %% ../../nbs/api/sparse/storage.ipynb #173a38fd
+def _break_even(layer: LayerWeights) -> float:
+    least = _LEAST_SPARSITY.get(layer.kind, 0)
+    has_bitmap_kernels = layer.parameter.is_cpu and not layer.members
+    return least if has_bitmap_kernels or layer.kind == "embedding" else max(least, _LEAST_WITH_COLUMNS)
+
+
 def reason_to_stay(layer: LayerWeights, min_sparsity: float | None) -> str | None:
     "Why a dense layer is better left so: it is below `min_sparsity`, or with None, it would not get faster."
     count = int(layer.present().sum(1).max())
     if count == 0 and layer.mask is None:
         return "it is all zeros but not pruned, and would have nothing to train"
-    least = _LEAST_SPARSITY.get(layer.kind, 0) if min_sparsity is None else min_sparsity
+    least = _break_even(layer) if min_sparsity is None else min_sparsity
     if count > round((1 - least) * layer.size):
         limit = f"the {least:.0%} from which it gains" if min_sparsity is None else f"min_sparsity={min_sparsity}"
         return f"{1 - count / layer.size:.1%} sparse, below {limit}"
-    if min_sparsity is None and layer.size - count < _LEAST_GONE.get(layer.kind, 0):
+    if min_sparsity is not None or layer.kind not in _LEAST_GONE:
+        return None
+    if layer.size - count < max(_LEAST_GONE[layer.kind], _GONE_PER_FEATURE * sum(layer.dense_shape[:2])):
         return "too small to get faster: pass min_sparsity to convert it"
+    dtype = layer.parameter.dtype
+    if dtype is torch.float64 or (layer.parameter.is_cpu and dtype is not torch.float32):
+        return f"no faster in {dtype}: pass min_sparsity to convert it"
     return None
 
 

@@ -154,8 +154,8 @@ def make_dense(edit: Edit, layer: LayerWeights, masked: bool) -> None:
     module = layer.module
     if not module.values.is_floating_point():
         module.set_values(module.real_values())
-    layout = {"shape": layer.dense_shape, "transposed": module.transposed}
-    scatter = partial(dense_weight, crow=module.crow_indices, col=module.col_indices, **layout)
+    crow, col = module.crow_indices, module.col_indices
+    scatter = partial(dense_weight, crow=crow, col=col, shape=layer.dense_shape, transposed=module.transposed)
     mask, shell = scatter(layer.shaped(layer.kept())) if masked else None, module.dense_shell()
     transform_parameter(edit, layer.parameter, scatter)
     _become(module, shell, type(module).empty_like(shell), "values", "weight")

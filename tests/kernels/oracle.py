@@ -4,6 +4,7 @@ import random
 
 import torch
 
+from fastsparana.sparse.convert import to_sparse
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 3e-6, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
@@ -50,6 +51,16 @@ def conv_case(seed, largest=20):
 def assert_near(actual, expected, dtype=torch.float32):
     scale = float(expected.detach().abs().max()) if expected.numel() else 0
     torch.testing.assert_close(actual.double().cpu(), expected.double().cpu(), rtol=0, atol=TOLERANCE[dtype] * scale)
+
+
+@torch.no_grad()
+def assert_inference_matches(layer, storage, batch_sizes):
+    """Compare a linear layer's output in the `storage` "columns", "bitmap" or "int8"."""
+    to_sparse(layer, int8=storage == "int8").store_columns(layer.col_indices, as_bitmap=storage != "columns")
+    dense = layer.to_dense().double()
+    for samples in batch_sizes:
+        x = torch.randn(1, samples, layer.in_features)
+        assert_near(layer(x), dense(x.double()))
 
 
 def stored_entries(layer, dense):

@@ -128,10 +128,21 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
 def test_narrow_vectors():
     source = """
         from fastsparana.kernels.vectors import LANES
-        from tests.kernels.oracle import assert_matches_oracle, conv_case, linear_case
+        from tests.kernels.oracle import assert_inference_matches, assert_matches_oracle, conv_case, linear_case
         assert LANES == 8
         for seed in range(25):
             assert_matches_oracle(*linear_case(seed))
             assert_matches_oracle(*conv_case(seed))
+            assert_inference_matches(linear_case(seed)[0], "bitmap", (1, 7, 30))
+            assert_inference_matches(linear_case(seed)[0], "int8", (2, 30))
     """
     run_python(source, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
+
+
+def test_bitmaps_with_no_special_instructions():
+    source = """
+        from tests.kernels.oracle import assert_inference_matches, linear_case
+        for seed in range(10):
+            assert_inference_matches(linear_case(seed)[0], "bitmap", (1,))
+    """
+    run_python(source, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")

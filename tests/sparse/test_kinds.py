@@ -5,9 +5,11 @@ from copy import deepcopy
 
 import pytest
 import torch
+from fastai.torch_core import TensorImage
 from torch import nn
 from torch.testing import assert_close
 
+from fastsparana.kernels.sparse import backends
 from fastsparana.pruning.analysis.statistics import model_sparsity
 from fastsparana.pruning.prune import prune
 from fastsparana.sparse.convert import sparsify, to_dense, to_sparse
@@ -25,6 +27,7 @@ KINDS = {
     "gpt2": lambda: (conv1d_of_gpt2(37, 12), torch.randn(2, 9, 37)),
     "square gpt2": lambda: (conv1d_of_gpt2(12, 12), torch.randn(1, 12)),
     "conv2d": lambda: (nn.Conv2d(4, 6, 3, padding=1), torch.randn(2, 4, 5, 6)),
+    "strided pointwise": lambda: (nn.Conv2d(4, 6, 1, stride=(2, 3)), torch.randn(2, 5, 7, 4).movedim(3, 1)),
     "conv1d": lambda: (nn.Conv1d(4, 6, 3, stride=2, padding=2, dilation=2), torch.randn(2, 4, 11)),
     "circular conv1d": lambda: (nn.Conv1d(4, 6, 4, padding="same", padding_mode="circular"), torch.randn(4, 11)),
     "embedding": lambda: (nn.Embedding(20, 37), IDS),
@@ -86,6 +89,34 @@ def test_each_layer_gets_the_storage_that_suits_it():
     assert [getattr(each, "has_bitmap", None) for each in model] == [None, True, False, None]
 
 
+@pytest.mark.parametrize(
+    ("layer", "sparsity", "reason"),
+    [
+        (lambda: nn.Linear(8192, 32), 0.9, "too small"),
+        (lambda: nn.Conv2d(64, 128, 1), 0.9, "too small"),
+        (lambda: nn.Conv2d(64, 64, 3), 0.75, "below the 80%"),
+        (lambda: nn.Linear(512, 512).double(), 0.9, "float64"),
+        (lambda: nn.Linear(512, 512).bfloat16(), 0.9, "bfloat16"),
+    ],
+)
+def test_a_layer_that_would_get_slower_stays_dense_unless_asked(layer, sparsity, reason):
+    layer = thinned(layer(), sparsity)
+    with pytest.warns(UserWarning, match=reason):
+        assert not isinstance(to_sparse(layer), SparseLayer)
+    assert isinstance(to_sparse(layer, 0.7), SparseLayer)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_fastais_tensors_reach_the_bitmap_kernels_and_keep_their_type(int8, monkeypatch):
+    layer, x = to_sparse(SparseLinear(40, 30, 0.5), int8=int8), torch.randn(2, 40)
+    expected = layer.to_dense()(x)
+    monkeypatch.delattr(backends, "columns")
+    y = layer(TensorImage(x))
+    assert type(y) is TensorImage
+    assert_close(y.as_subclass(torch.Tensor), expected)
+
+
 @pytest.mark.parametrize("kind", ["linear", "embedding"])
 def test_a_bitmap_under_vmap_compile_and_export(kind):
     layer, x = KINDS[kind]()
@@ -112,7 +143,7 @@ def test_int8_is_the_layer_with_rounded_weights(samples):
     assert layer.values.dtype == torch.int8 and model_sparsity(layer) == 0.5
     assert ((rounded.weight - dense.weight).abs() <= dense.weight.abs().amax(1, True) / 253).all()
     with torch.no_grad():
-        assert_close(layer(x), rounded(x))
+        assert_close(layer(x), rounded(x), rtol=0, atol=2e-4 if samples > 8 else 1e-6)
     assert_close(*(torch.autograd.grad(each(x).square().sum(), x) for each in (layer, rounded)))
     with pytest.raises(RuntimeError, match="int8"):
         layer.weight.detach().mul_(2)

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from . import cpu_bitmaps as bitmaps
+from . import cpu_integers as integers
+from . import cpu_planes as planes
 from . import cpu_products as products
 from . import cpu_tiles as tiles
-from .planes import Geometry, PlaneLayout, geometry_of, output_size
+from .cpu_lookahead import LIST_SIZE
+from .planes import Geometry, geometry_of, output_size
 from .threads import run, scratch, threads_for
 from fastsparana.kernels.vectors import LANES
 
@@ -23,19 +26,23 @@ WIDTHS = tuple(width for width in (16, 32, 64, 128) if width <= 8 * LANES)
 _LEVEL_1 = 10 * 1024 if LANES == 16 else 6 * 1024
 _LEVEL_2 = 96 * 1024 if LANES == 16 else 64 * 1024
 _WIDEST_IN_CACHE = 2**18  # past this the widest tile spills out of the second level, and half its width is faster
+_INTEGER_TILE = 3 * 2**17  # entries of 16 bits
 _LARGEST_TILE = 2**22
 _ALL_TILES = 2**25
 _PANEL = 32 * 1024  # the sums that are finished before the next ones start
+_PIECE = 32 * 1024  # the source lines that are brought in together, where one panel holds all the sums
 _PLANES = 2**17  # the planes that one thread works on at a time
 _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loading and storing the line's sums
 _FEW_SAMPLES = 2
 _FEW_FOR_BITMAPS = 8
+_DECODED = 2048  # weights
 
 
 class _LinearPlan(NamedTuple):
     width: int  # samples in a tile
     block: int  # source lines that are used together
     panel: int  # lines of sums that are computed together
+    piece: int  # source lines that are brought in together
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -63,11 +70,16 @@ def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -
     # The forward loop of a narrow tile takes 8 weights a step, so it needs longer runs.
     step = 8 if forward and width <= products.NARROW else 1
     block = _block_size(n_sources, width, nnz / n_lines / step)
-    in_use = n_sources if forward and block * width > 2 * _LEVEL_1 else block
-    if width == 128 and in_use * width > _WIDEST_IN_CACHE:
+    in_pieces = n_lines < n_sources and n_lines * width <= _LEVEL_2 < n_sources * width
+    in_use = n_sources if not forward or (block * width > 2 * _LEVEL_1 and not in_pieces) else block
+    # With very few weights the time goes in moving activations, and half the width leaves room to fetch them ahead.
+    if width == 128 and (in_use * width > _WIDEST_IN_CACHE or nnz < 16 * n_lines):
         width, block = 64, _block_size(n_sources, 64, nnz / n_lines)
+    if in_pieces:
+        block = min(block, _ceil_div(_PIECE, width))
+        return _LinearPlan(width, block, n_lines, _ceil_div(_PIECE, width) // block * block)
     panels = _ceil_div(n_lines * width, _PANEL)
-    return _LinearPlan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
+    return _LinearPlan(width, block, 16 * _ceil_div(n_lines, 16 * panels), n_sources)
 
 
 def _affordable(parts: int, tile: int) -> int:
@@ -95,12 +107,45 @@ def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | 
     if samples <= _FEW_SAMPLES:
         _check(run(products.few_samples_forward, threads_for(16 * nnz * samples), *operands))
         return y
-    width, block, panel = _plan(samples, n_columns, n_rows, nnz, True)
-    parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), n_columns * width)
-    _memory, buffers = scratch(parts * (n_columns + panel) * width, parts * (panel + 16))
-    kernels = (products.row_products(width, False).address, tiles.transpose.address)
-    _check(run(tiles.linear_forward, parts, *kernels, *operands, width, block, panel, *buffers))
+    _tiled_forward(_plan(samples, n_columns, n_rows, nnz, True), 0, operands, 0, 0)
     return y
+
+
+def _tiled_forward(plan: _LinearPlan, decode: int, operands: tuple[int, ...], scales: int, room: int) -> None:
+    (width, _, panel, piece), (nnz, n_rows, _, _, _, samples) = plan, operands[4:]
+    own = (piece + panel) * width
+    parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own + 2 * room)
+    _memory, buffers = scratch(parts * own, parts * (panel + 16), 2 * parts * LIST_SIZE, parts * room, parts * room)
+    kernels = (products.row_products(width, False).address, tiles.transpose.address, decode)
+    _check(run(tiles.linear_forward, parts, *kernels, *operands, *plan, *buffers[:3], scales, room, *buffers[3:]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _bitmap_plan(samples: int, n_columns: int, n_rows: int, nnz: int) -> _LinearPlan:
+    """A panel is decoded whole, so it is short enough for its weights to stay in the cache."""
+    width, block, panel, _ = _plan(samples, n_columns, n_rows, nnz, True)
+    most = _DECODED if block == n_columns else 8 * _DECODED
+    return _LinearPlan(width, block, min(panel, 16 * _ceil_div(most * n_rows, 16 * max(nnz, 1))), n_columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _integer_width(samples: int, n_columns: int) -> int:
+    """Each tile decodes the bitmap again, which costs as much as 48 more samples."""
+    widths = [width for width in (32, 64, 128, 256) if width * n_columns <= _INTEGER_TILE] or [32]
+    return min(widths, key=lambda width: _ceil_div(samples, width) * (width + 48))
+
+
+def _integer_forward(operands: tuple[int, ...], scales: int) -> bool:
+    """Whether the product could be done in integers."""
+    nnz, n_rows, n_columns, _, _, samples = operands[4:]
+    if not integers.AVAILABLE or n_columns < 16:
+        return False
+    width, room = _integer_width(samples, n_columns), integers.room_for(n_columns)
+    own = (n_columns // 2 + integers.PANEL + 2) * width
+    parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own)
+    _memory, (lines, col, weights, lists) = scratch(parts * own, parts * room, parts * room, 2 * parts * LIST_SIZE)
+    buffers = (room, lines, col, weights, weights, lists)
+    return run(integers.integer_forward(width), parts, tiles.transpose.address, *operands, scales, *buffers)
 
 
 def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
@@ -126,14 +171,16 @@ def bitmap_linear(
 ) -> Tensor:
     """`linear` for a bitmap. With `scales`, the values are int8."""
     (*leading, n_columns), (n_rows, pitch), nnz = x.shape, bitmap.shape, values.numel()
-    samples, parts = x.numel() // n_columns, threads_for(32 * n_rows * pitch)
+    y, samples = x.new_empty((*leading, n_rows)), x.numel() // n_columns
     if samples > _FEW_FOR_BITMAPS:
-        if scales is not None:
-            int8, values = values, x.new_empty(nnz)
-            operands = (crow.data_ptr(), int8.data_ptr(), scales.data_ptr(), n_rows, values.data_ptr(), nnz)
-            _check(run(bitmaps.dequantize, parts, *operands))
-        return linear(x, values, crow, columns(crow, bitmap, nnz), bias)
-    y, most = x.new_empty((*leading, n_rows)), 1 << (samples - 1).bit_length()
+        matrix = (crow.data_ptr(), bitmap.data_ptr(), values.data_ptr(), _address(bias), nnz, n_rows, n_columns)
+        operands = (*matrix, x.data_ptr(), y.data_ptr(), samples)
+        if scales is None or not _integer_forward(operands, scales.data_ptr()):
+            plan = _bitmap_plan(samples, n_columns, n_rows, nnz)
+            room = min(plan.panel * n_columns, nnz) + 64
+            _tiled_forward(plan, bitmaps.decode_rows.address, operands, _address(scales), room)
+        return y
+    parts, most = threads_for(32 * n_rows * pitch), 1 << (samples - 1).bit_length()
     _memory, (inputs,) = scratch(parts * 8 * pitch * most)
     matrix = (crow.data_ptr(), bitmap.data_ptr(), pitch, values.data_ptr(), _address(scales), _address(bias), nnz)
     kernel = bitmaps.few_samples(most, int(scales is not None))
@@ -189,47 +236,40 @@ def linear_backward(
         _check(run(products.few_samples_backward, 1, *matrix, *map(_address, (grad, x, dx, dv)), samples))
         return [dx, dv, grad.sum(0) if needs[2] else None]
     dx, dv, db = _empty_gradients(x, values, n_rows, needs)
-    width, block, panel = _plan(samples, n_rows, n_columns, nnz, False)
-    parts = _affordable(parts, n_rows * width)
-    copies, own = min(parts, _ceil_div(samples, width)), parts * (n_rows + 2 * panel) * width
-    regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, (own,))
+    width, block, panel, piece = plan = _plan(samples, n_rows, n_columns, nnz, False)
+    parts = _affordable(parts, piece * width)
+    copies, own = min(parts, _ceil_div(samples, width)), (parts * (piece + 2 * panel) * width, 2 * parts * LIST_SIZE)
+    regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, own)
     kernels = (products.column_products(width, *needs[:2]).address, tiles.transpose.address)
-    operands = (grad.data_ptr(), x.data_ptr() if needs[1] else 0, _address(dx), samples, width, block, panel)
+    operands = (grad.data_ptr(), x.data_ptr() if needs[1] else 0, _address(dx), samples, *plan)
     run(tiles.linear_backward, parts, *kernels, *regrouped.arguments, *operands, *regrouped.buffers)
     regrouped.collect(dv, db)
     return [dx, dv, db]
 
 
 class _PlanesPlan(NamedTuple):
-    chunk: int  # images that are in planes at one time
-    width: int
+    band: int  # positions that are in planes at one time
     pitch: int
+    width: int
+    layouts: Tensor  # of the inputs and of the outputs
     offsets: Tensor  # where each column's line starts
     lines: Tensor
     shifts: Tensor
 
 
 @functools.lru_cache(maxsize=256)
-def _planes_plan(geometry: Geometry, count: int, channels: int, n_rows: int, parts: int) -> _PlanesPlan:
-    area, n_planes = geometry.inputs.area, channels * geometry.inputs.phases + n_rows
-    positions = parts * max(_PLANES // n_planes, 4 * WIDTHS[-1])
-    chunk = _ceil_div(count, _ceil_div(count * area, positions))
-    width = _tile_width(chunk * area, 1)
-    pitch = geometry.pitch(chunk, width)
-    lines, shifts = geometry.column_tables(channels)
-    return _PlanesPlan(chunk, width, pitch, lines * pitch + shifts, lines.int(), shifts.int())
-
-
-def _move(
-    images: Tensor, chunk: range, planes: int, pitch: int, layout: PlaneLayout, parts: int, to_planes: bool
-) -> None:
-    first = images.data_ptr() + 4 * chunk.start * (images.numel() // len(images))
-    shape = (len(chunk), images.shape[1], pitch, *layout.vertical, *layout.horizontal)
-    run(tiles.move_planes, parts, first, planes, to_planes, *shape)
-
-
-def _chunks(count: int, size: int) -> list[range]:
-    return [range(first, min(first + size, count)) for first in range(0, count, size)]
+def _planes_plan(geometry: Geometry, count: int, channels: int, n_rows: int, parts: int, forward: bool) -> _PlanesPlan:
+    """The forward pass has a band for each part, and the backward pass one of whole images for them all."""
+    area, fitting = geometry.inputs.area, _PLANES // (channels * geometry.inputs.phases + n_rows)
+    if forward:
+        width = _tile_width(_ceil_div(count * area, parts), 1)
+        band = width * _ceil_div(min(max(fitting, 2 * geometry.halo, 1), count * area), width)
+    else:
+        band = area * _ceil_div(count, _ceil_div(count * area, parts * max(fitting, 4 * WIDTHS[-1])))
+        width = _tile_width(band, 1)
+    pitch, (lines, shifts) = geometry.pitch(band, width), geometry.column_tables(channels)
+    layouts = torch.tensor([geometry.inputs, geometry.outputs], device="cpu")
+    return _PlanesPlan(band, pitch, width, layouts, lines * pitch + shifts, lines.int(), shifts.int())
 
 
 def conv2d(
@@ -237,19 +277,17 @@ def conv2d(
 ) -> Tensor:
     (count, channels, *size), n_rows, nnz = x.shape, crow.numel() - 1, values.numel()
     geometry = geometry_of(tuple(size), window)
-    area, taps, n_lines = geometry.inputs.area, len(geometry.tap_shifts), channels * geometry.inputs.phases
-    parts = threads_for(count * area * (nnz + 4 * n_rows))
-    plan = _planes_plan(geometry, count, channels, n_rows, parts)
-    block = taps * _block_size(channels, geometry.inputs.phases * _footprint(geometry, plan.width), nnz / n_rows)
-    _memory, (inputs, outputs, cursors) = scratch(n_lines * plan.pitch, n_rows * plan.pitch, parts * (n_rows + 16))
-    operands = (products.row_products(plan.width, True).address, *map(_address, (crow, col, values, bias)))
-    operands += (nnz, n_rows, channels * taps, plan.offsets.data_ptr(), inputs, outputs, plan.pitch)
+    taps, phases = len(geometry.tap_shifts), geometry.inputs.phases
+    parts = threads_for(count * geometry.inputs.area * (nnz + 4 * n_rows))
+    band, pitch, width, layouts, offsets, _, _ = _planes_plan(geometry, count, channels, n_rows, parts, True)
+    block, own = taps * _block_size(channels, phases * _footprint(geometry, width), nnz / n_rows), channels * phases
+    parts = _affordable(parts, (own + n_rows) * pitch)
+    _memory, buffers = scratch(parts * (own + n_rows) * pitch, parts * (n_rows + 16), 2 * parts * LIST_SIZE)
     y = x.new_empty(count, n_rows, *output_size(size, window))
-    for chunk in _chunks(count, plan.chunk):
-        _move(x, chunk, inputs, plan.pitch, geometry.inputs, parts, to_planes=True)
-        n_tiles = _ceil_div(len(chunk) * area, plan.width)
-        _check(run(tiles.planes_forward, parts, *operands, n_tiles, plan.width, block, cursors))
-        _move(y, chunk, outputs, plan.pitch, geometry.outputs, parts, to_planes=False)
+    kernels = (products.row_products(width, True).address, planes.move_band.address)
+    matrix = (*map(_address, (crow, col, values, bias)), nnz, n_rows, channels * taps, offsets.data_ptr())
+    images = (x.data_ptr(), y.data_ptr(), count, channels, layouts.data_ptr(), geometry.halo)
+    _check(run(planes.planes_forward, parts, *kernels, *matrix, *images, band, pitch, width, block, *buffers))
     return y
 
 
@@ -265,9 +303,9 @@ def conv2d_backward(
     geometry = geometry_of(tuple(size), window)
     area, n_lines = geometry.inputs.area, channels * geometry.inputs.phases
     parts = threads_for(count * area * (nnz + 4 * n_rows))
-    chunk_size, width, pitch, _, lines, shifts = _planes_plan(geometry, count, channels, n_rows, parts)
+    band, pitch, width, layouts, _, lines, shifts = _planes_plan(geometry, count, channels, n_rows, parts, False)
     block = min(_block_size(n_rows, _footprint(geometry, width), nnz / n_lines), max(2**31 // pitch, 1))
-    copies = min(parts, _ceil_div(chunk_size * area, width))
+    copies = min(parts, _ceil_div(band, width))
     # Shifts reach back before the first plane of the gradient, into a margin of zeros.
     sizes = (geometry.halo, n_rows * pitch, n_lines * pitch, n_lines * pitch)
     tables = (lines.data_ptr(), shifts.data_ptr())
@@ -278,12 +316,14 @@ def conv2d_backward(
     if dx is not None and window[2:4] != (1, 1):
         dx.zero_()  # a stride may step over pixels
     operands = (products.column_products(width, *needs[:2]).address, *regrouped.arguments, grads, inputs, sums, pitch)
-    for chunk in _chunks(count, chunk_size):
-        _move(grad, chunk, grads, pitch, geometry.outputs, parts, to_planes=True)
+    for start in range(0, count * area, band):
+        length = min(band, count * area - start)
+        for_x, for_y = ((pitch, each.data_ptr(), start, length) for each in layouts)
+        run(planes.move_band, parts, grad.data_ptr(), grads, True, count, n_rows, *for_y)
         if dv is not None:
-            _move(x, chunk, inputs, pitch, geometry.inputs, parts, to_planes=True)
-        run(tiles.planes_backward, parts, *operands, _ceil_div(len(chunk) * area, width), width, block)
+            run(planes.move_band, parts, x.data_ptr(), inputs, True, count, channels, *for_x)
+        run(planes.planes_backward, parts, *operands, _ceil_div(length, width), width, block)
         if dx is not None:
-            _move(dx, chunk, sums, pitch, geometry.inputs, parts, to_planes=False)
+            run(planes.move_band, parts, dx.data_ptr(), sums, False, count, channels, *for_x)
     regrouped.collect(dv, db)
     return [dx, dv, db]

@@ -155,7 +155,7 @@ def conv2d(
 ) -> Tensor:
     (count, channels, *size), n_rows = x.shape, len(crow) - 1
     geometry = geometry_of(tuple(size), window)
-    pitch = geometry.pitch(count, _TILE)
+    pitch = geometry.pitch(count * geometry.inputs.area, _TILE)
     planes, out = _planes(x, geometry.inputs, pitch), x.new_empty((n_rows, pitch), dtype=torch.float32)
     if window[:2] == (1, 1):
         indices, source = col, _Source(planes, channels, pitch)
@@ -171,7 +171,8 @@ def conv2d_backward(
 ) -> list[Tensor | None]:
     count, channels, *size = x.shape
     geometry = geometry_of(tuple(size), window)
-    pitch, samples = geometry.pitch(count, _TILE), count * geometry.inputs.area
+    samples = count * geometry.inputs.area
+    pitch = geometry.pitch(samples, _TILE)
     grads = _planes(grad, geometry.outputs, pitch, geometry.halo)
     planes = _planes(x, geometry.inputs, pitch).view(-1, pitch)
     if geometry.halo or geometry.inputs.phases > 1:

@@ -91,12 +91,12 @@ class Geometry(NamedTuple):
     def halo(self) -> int:
         return self.tap_shifts[-1]
 
-    def pitch(self, count: int, tile: int) -> int:
-        """The length of a plane for `count` images: whole tiles, then zeros for the shifts to run into.
+    def pitch(self, positions: int, tile: int) -> int:
+        """The length of a plane for `positions`: whole tiles, then room for the shifts to run into.
 
         It is an odd number of cache lines, so that planes do not compete for the same cache sets.
         """
-        return 16 * (math.ceil((math.ceil(count * self.inputs.area / tile) * tile + self.halo) / 16) | 1)
+        return 16 * (math.ceil((math.ceil(positions / tile) * tile + self.halo) / 16) | 1)
 
     def column_tables(self, channels: int) -> tuple[Tensor, Tensor]:
         """The plane and the shift that each column of the matrix reads, on the CPU."""

@@ -62,11 +62,8 @@ def _encode_sparse(layer: LayerWeights) -> tuple[Parts, dict[str, Any]]:
     n_rows, n_columns = layer.matrix_shape
     if layer.is_sparse:
         offsets = torch.arange(layer.n_members, device=layer.parameter.device)[:, None] * layer.size
-        positions, parts, as_bitmap = (
-            (layer.positions() + offsets).flatten(),
-            {"values": layer.parameter},
-            layer.module.has_bitmap,
-        )
+        positions, as_bitmap = (layer.positions() + offsets).flatten(), layer.module.has_bitmap
+        parts: Parts = {"values": layer.parameter}
         if not layer.parameter.is_floating_point():
             parts["scales"] = layer.module.scales
         if layer.mask is not None:
