@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGradientsCallback', 'AvgWeightsCallback', 'DiLoCo',
            'PAPA', 'EnsembleCallback', 'DPEMDataset', 'DPEMSynthDataset', 'ensemble_learner', 'DPEMLoss', 'dpemloss',
-           'DataParallelEnsembleModule', 'FGECallback', 'SelectMembersCallback', 'EMACallback', 'SWACallback',
-           'peak_memory', 'register_weights', 'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames',
-           'measure_sbp', 'TensorVideo', 'VideoBlock', 'get_video_files', 'verify_videos', 'SparsityMetric',
-           'layer_table', 'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse',
-           'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch',
-           'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve',
-           'plot_weights', 'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback',
-           'SETCallback', 'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback',
-           'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback', 'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves',
-           'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock',
-           'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner',
-           'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel',
-           'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors', 'read_word_vectors']
+           'DataParallelEnsembleModule', 'FGECallback', 'SelectMembersCallback', 'Muon', 'tabular_ensemble',
+           'TabularEnsembleClassifier', 'TabularEnsembleRegressor', 'EMACallback', 'SWACallback', 'peak_memory',
+           'register_weights', 'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp',
+           'TensorVideo', 'VideoBlock', 'get_video_files', 'verify_videos', 'SparsityMetric', 'layer_table',
+           'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse', 'SparseConv2d',
+           'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback',
+           'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights',
+           'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback',
+           'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch',
+           'WordVocab', 'TreeCallback', 'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell',
+           'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu',
+           'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model',
+           'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst',
+           'Tree', 'WordVectors', 'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -30,6 +31,7 @@ from .ensemble.callback import EnsembleCallback
 from .ensemble.data import DPEMDataset, DPEMSynthDataset
 from .ensemble.learner import ensemble_learner
 from .ensemble.module import DataParallelEnsembleModule
+from .ensemble.muon import Muon
 from .ensemble.plain import member
 from .ensemble.plots import plot_members
 from .ensemble.results import member_history
@@ -63,6 +65,8 @@ from .sparse.layers import SparseConv2d, SparseLayer, SparseLinear
 from .sparse.patches import WeightPatch
 from .sparse.saving.checkpoints import hook_learner_load
 from .sparse.saving.files import load_sparse, save_sparse
+from .tabular.estimators import TabularEnsembleClassifier, TabularEnsembleRegressor
+from .tabular.learner import tabular_ensemble
 from .tree.callback import TreeCallback
 from .tree.files.formats import read_conllu, read_parent_trees, read_trees, write_trees
 from .tree.files.sst import read_sst
@@ -101,6 +105,10 @@ _all_ = [
     "DataParallelEnsembleModule",
     "FGECallback",
     "SelectMembersCallback",
+    "Muon",
+    "tabular_ensemble",
+    "TabularEnsembleClassifier",
+    "TabularEnsembleRegressor",
     "EMACallback",
     "SWACallback",
     "peak_memory",

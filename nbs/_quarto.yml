@@ -23,6 +23,7 @@ website:
       - section: Tutorials
         contents:
           - tutorials/ensembles.ipynb
+          - tutorials/tables.ipynb
           - tutorials/video.ipynb
           - tutorials/sparse.ipynb
           - tutorials/forgetting.ipynb
@@ -46,6 +47,14 @@ website:
           - api/averaging/trajectory.ipynb
           - api/ensemble/snapshots.ipynb
           - api/ensemble/ranks.ipynb
+          - api/ensemble/muon.ipynb
+      - section: Tables
+        contents:
+          - api/tabular/learner.ipynb
+          - api/tabular/estimators.ipynb
+          - api/tabular/importance.ipynb
+          - api/tabular/columns.ipynb
+          - api/tabular/model.ipynb
       - section: Stochastic backpropagation
         contents:
           - api/sbp/callback.ipynb

@@ -25,8 +25,8 @@ workers=$("$python" -c 'import os; print(min(os.cpu_count() or 1, 6))')
 [ $# -gt 0 ] || set -- kernels learners sparse ensembles sbp trees
 for part in "$@"; do
   case "$part" in
-    kernels) "$python" -m pytest --quiet --numprocesses "$workers" tests/kernels/test_cuda.py ;;
-    learners) "$python" -m pytest --quiet --numprocesses "$workers" tests/devices --device cuda ;;
+    kernels) "$python" -m pytest --quiet --numprocesses "$workers" tests/kernels/test_cuda.py --slow ;;
+    learners) "$python" -m pytest --quiet --numprocesses "$workers" tests/devices --device cuda --slow ;;
     sparse) "$python" benchmarks/publish.py sparse sparse_layers_gpu.py ;;
     ensembles) "$python" benchmarks/publish.py ensembles ensemble.py tabular mlp models --device cuda ;;
     sbp) "$python" benchmarks/publish.py sbp sbp.py --device cuda ;;

@@ -11,6 +11,13 @@ matplotlib.use("Agg")
 
 def pytest_addoption(parser):
     parser.addoption("--device", choices=["standin", "cuda"], help="run tests/devices on this device")
+    parser.addoption("--slow", action="store_true", help="also run the tests that are slow or download")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("slow"):
+        config.hook.pytest_deselected(items=[each for each in items if each.get_closest_marker("slow")])
+        items[:] = [each for each in items if not each.get_closest_marker("slow")]
 
 
 def pytest_ignore_collect(collection_path, config):

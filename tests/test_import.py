@@ -13,7 +13,7 @@ DataParallelEnsembleModule DPEMLoss dpemloss DPEMSynthDataset ensemble_learner E
 AvgGradientsCallback SWACallback EMACallback FGECallback SBPCallback stochastic_backprop DropoutCallback
 DropConnectCallback BackdropCallback SparseLinear SparseConv2d sparsify to_sparse to_dense PruneCallback RigLCallback
 SETCallback TrainSubsetCallback Tree read_trees TreeBlock NodeLabelsBlock TreeDataLoaders tree_learner root_accuracy
-node_accuracy
+node_accuracy tabular_ensemble
 """
 
 WATCH_THE_IMPORT = """

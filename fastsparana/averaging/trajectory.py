@@ -116,6 +116,13 @@ class RunningAverage(ScopedCallback):
             for at, each in averages.items()
         )
 
+    def follow_weights(self) -> None:
+        "Between epochs, make the average whatever has since been written over it in the model."
+        parameters, averages = optimized_parameters(self.learn.opt), self._shadows("average")
+        for at in self._shadows("trained"):
+            weights = parameters[at].detach()
+            averages[at] = averages[at].where(averages[at].to(weights.dtype) == weights, weights)
+
     def _statistics(self) -> list[Tensor]:
         model = self.learn.model
         return running_statistics(norm_layers(self.learn, model)) + spectral_vectors(model)

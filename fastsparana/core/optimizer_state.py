@@ -51,7 +51,7 @@ def _store(opt: Any, create: bool = True) -> dict[str, Any]:
     return store
 
 
-def saved_state(opt: Any, name: str) -> dict[str, Any]:
+def saved_state(opt: Any, name: str) -> dict[Any, Any]:
     "A dictionary that is saved and loaded with `opt`."
     return _store(opt)["callbacks"].setdefault(name, {})
 

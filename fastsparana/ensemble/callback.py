@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from copy import copy
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -26,10 +27,10 @@ from fastcore.basics import noop
 from torch import nn
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.dispatch import ScopedCallback, first_epoch, in_lr_find
 from fastsparana.core.learner.passes import in_side_pass
 from fastsparana.core.members import StackedMembers
-from fastsparana.core.optimizer_state import optimized_parameters
+from fastsparana.core.optimizer_state import optimized_parameters, saved_state
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.batches import check_count, stacked_if_tuple
 from fastsparana.ensemble.methods import load_into_each, refuse_save_encoder, split_one_model, summary
@@ -97,6 +98,7 @@ class EnsembleCallback(ScopedCallback):
     scores: ValidationScores | None = None  # of the last validation
     settings: Sequence[dict[str, Any]] = ({},)  # of a grid, each for as many members in turn
     were_built_alike = False  # whether the members are copies of one model, and have not taken a step since
+    fits_on_folds = False  # whether a fit validates on the held-out folds even if `dls.valid` has items
     trackers = MemberTrackers(0)  # of the running fit
     _fit_data: MemberData | None = None
     _running: tuple[int, ...] | None = None  # the members that take part in this pass, if not all do
@@ -264,13 +266,16 @@ class EnsembleCallback(ScopedCallback):
         self._adapt()
         if set(optimized_parameters(learn.opt)).isdisjoint(learn.model.parameters()):
             raise ValueError("The optimizer holds no weight of the ensemble. The splitter must use its argument.")
-        data = MemberData(learn, self._data, len(self.settings))
+        data = MemberData(learn, self._data, len(self.settings), self.fits_on_folds)
         n_batches = len(data.train_loader(self.min_length))
         if in_lr_find(learn):
             learn.n_epoch = max(learn.n_epoch, math.ceil(learn.lr_finder.num_it / max(n_batches, 1)))
         else:
             check_trackers(learn, not couples_members(learn) and data.lacks_validation and bool(data.validation_sets()))
             self._epochs, self._reported = [], set()
+            saved = saved_state(learn.opt, "ensemble")
+            for epoch in [each for each in saved if each >= first_epoch(learn)]:
+                del saved[epoch]
             if self._lrs is not None:
                 scales = self._lrs / self._lrs.max()
                 factor = _peak_rate(learn) / self._lrs.max().item()
@@ -436,7 +441,7 @@ class EnsembleCallback(ScopedCallback):
         yield
         learn, trackers, self._running = self.learn, self.trackers, None
         if not in_lr_find(learn):
-            trackers.hold_stopped(learn.model)
+            trackers.hold_stopped(learn)
             columns = {"train_loss": self._train_loss.values(learn.model.world_size)}
             if trackers.lowers_rates:
                 scales = np.ones(trackers.n) if trackers.scales is None else trackers.scales
@@ -444,9 +449,19 @@ class EnsembleCallback(ScopedCallback):
             trackers.columns = columns | (self.scores.columns() if self.scores else {})
             stopped = {"stopped": np.isin(range(trackers.n), trackers.stopped).tolist()} if trackers.stopped else {}
             self._epochs.append((learn.epoch, trackers.columns | stopped))
+            log = [
+                float(each) if isinstance(each, Real) else math.nan
+                for each in getattr(vars(learn).get("recorder"), "log", ())[1:]
+            ]
+            saved_state(learn.opt, "ensemble")[learn.epoch] = trackers.columns | stopped, log
 
     def before_epoch(self) -> None:
-        self.trackers.columns = {}
+        "In an epoch that a resumed fit skips, the trackers decide again on the scores that the checkpoint holds."
+        learn, trackers = self.learn, self.trackers
+        saved = saved_state(learn.opt, "ensemble") if learn.epoch < first_epoch(learn) else {}
+        trackers.columns, trackers.replayed_log = saved.get(learn.epoch, ({}, []))
+        if trackers.columns:
+            self._epochs.append((learn.epoch, trackers.columns))
 
     def after_fit(self) -> None:
         self._running = None

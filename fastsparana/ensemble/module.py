@@ -226,6 +226,8 @@ class DataParallelEnsembleModule(StackedMembers):
             model.load_state_dict(state)
         whole = DataParallelEnsembleModule.from_models(models, backend=self._runner.requested)
         whole.set_extra_state(self.get_extra_state()[:1].expand(len(models), -1))
+        votes = from_every_rank(self.votes)
+        whole.votes = sum(votes, ()) if all(votes) else None
         return whole
 
     # What the ensemble's callbacks need.

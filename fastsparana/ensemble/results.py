@@ -23,6 +23,7 @@ from fastsparana.core.learner.passes import side_pass, side_scores
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
 from fastsparana.ensemble.engine.batches import members_first
 from fastsparana.ensemble.plain import uniform_soup
+from fastsparana.ensemble.shapes import votes_of
 from fastsparana.ensemble.training.items import as_fastai_loader
 from fastsparana.ensemble.training.loaders import HeldOutLoader
 from fastsparana.ensemble.training.loss import loss_of_one_model
@@ -71,12 +72,14 @@ def member_scores(
     self: Learner,
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> pd.DataFrame:
-    "The loss and the metrics of each member as it is now. A diverged member's are NaN."
+    "The loss and the metrics of each member as it is now (NaN if it has diverged), its settings and any weight in a selection."
     with adapted(self, "member_scores") as callback:
         with side_pass(self, validation_data(callback, dl)) as steps:
             for _ in steps:
                 pass
             columns = callback.scores.columns() if callback.scores else {}
+        if (votes := votes_of(self.model)) is not None:
+            columns |= {"weight": [each / sum(votes) for each in votes]}
         return pd.DataFrame(callback.hyperparameters() | columns).rename_axis("member")
 
 # %% ../../nbs/api/ensemble/results.ipynb #b42a9d04

@@ -23,16 +23,18 @@ from scipy.optimize import minimize_scalar
 from torch import Tensor
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find
+from fastsparana.core.learner.dispatch import ScopedCallback, first_epoch, in_lr_find
 from fastsparana.core.learner.passes import side_pass
+from fastsparana.core.optimizer_state import saved_state
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.callback import EnsembleCallback, ensemble_callback_of, ensemble_in
-from fastsparana.ensemble.engine.batches import map_tensors, members_first, plain
+from fastsparana.ensemble.engine.batches import leaves, map_tensors, members_first, plain
 from fastsparana.ensemble.plain import learner_like
+from fastsparana.ensemble.ranks import from_every_rank
 from fastsparana.ensemble.results import adapted, validation_data
 from fastsparana.ensemble.shapes import copy_members, copy_of_state, set_mixture, subset_of, temperature_of, votes_of
 from fastsparana.ensemble.training.loaders import HeldOutLoader
-from fastsparana.ensemble.training.records import class_axis, score_names, score_of
+from fastsparana.ensemble.training.records import class_axis, score_names, scores_of
 from fastsparana.ensemble.training.trackers import is_maximized
 
 # %% ../../nbs/api/ensemble/selection.ipynb #eb12d6a2
@@ -51,7 +53,7 @@ class _Outputs:
         self.batches[members].append((members_first(learn.pred)[list(members)].float(), learn.yb))
 
     def of_members(self) -> dict[int, tuple[Tensor, Any]]:
-        found = {}
+        found: dict[int, tuple[Tensor, Any]] = {}
         for members, batches in self.batches.items():
             outputs, targets = torch.cat([each for each, _ in batches], dim=1), _joined([yb for _, yb in batches])
             found |= {member: (own, targets) for member, own in zip(members, outputs, strict=True)}
@@ -71,10 +73,17 @@ def _pooling(lossfn: Any, like: Tensor) -> tuple[Callable[[Tensor], Tensor], Cal
 
 
 def _greedy_votes(
-    learn: Any, outputs: dict[int, tuple[Tensor, Any]], together: int, monitor: str, sign: int, picks: int
+    learn: Any,
+    outputs: dict[int, tuple[Tensor, Any]],
+    n: int,
+    together: int,
+    monitor: str,
+    sign: int,
+    picks: int,
+    least: int = 1,
 ) -> tuple[list[int], float]:
     "Each member's votes and the signed score that they reach. Each run of `together` members is picked as one."
-    n, candidates, targets = learn.model.world_size, {}, None
+    candidates, targets = {}, tuple[Any, ...]()
     scored = sorted({i % together for i in outputs})  # A bootstrap sample may hold out nothing.
     for first in range(0, n, together):
         own = [outputs.get(first + i) for i in scored]
@@ -84,16 +93,17 @@ def _greedy_votes(
         raise ValueError("No member has finite predictions: all have diverged, or there is no validation data.")
     lossfn = ensemble_callback_of(learn).member_loss.lossfn
     pooled, raw = _pooling(lossfn, next(iter(candidates.values())))
-    candidates = {first: pooled(each) for first, each in candidates.items()}
+    firsts, stack = list(candidates), torch.stack([pooled(each) for each in candidates.values()])
     chosen, total, best, size = list[int](), torch.zeros(()), -math.inf, 1
     for count in range(1, picks + 1):
-        scores = {
-            i: sign * score_of(learn, monitor, raw((total + each) / count), targets) for i, each in candidates.items()
-        }
-        chosen.append(max(scores, key=lambda i: -math.inf if math.isnan(scores[i]) else scores[i]))
-        total = total + candidates[chosen[-1]]
-        if scores[chosen[-1]] > best + 1e-7 * abs(scores[chosen[-1]]):
-            best, size = scores[chosen[-1]], count
+        scores = (sign * scores_of(learn, monitor, raw((total + stack) / count), targets)).nan_to_num(-math.inf)
+        if count == 1:
+            leaders = scores.argsort(descending=True, stable=True)[: min(least, picks)].tolist()
+        at = leaders[count - 1] if count <= len(leaders) else int(scores.argmax())
+        chosen.append(firsts[at])
+        total, score = total + stack[at], scores[at].item()
+        if count <= len(leaders) or score > best + 1e-7 * abs(score):
+            best, size = score, count
     counts = Counter(chosen[:size])
     return [counts[i - i % together] for i in range(n)], best
 
@@ -110,16 +120,30 @@ def _check_picks(picks: int) -> int:
     return picks
 
 
+def _of_all_ranks(outputs: dict[int, tuple[Tensor, Any]], model: Any) -> dict[int, tuple[Tensor, Any]]:
+    "The `outputs` of every rank's members, by their numbers in the whole."
+    numbers, device = model.place_in_whole()[0], next(model.parameters()).device
+    by_rank = from_every_rank({numbers[i]: map_tensors(Tensor.cpu, own) for i, own in outputs.items()})
+    targets = [[t for _, yb in each.values() for t in leaves(yb)] for each in by_rank]
+    if any(len(each) != len(targets[0]) or not all(map(torch.equal, each, targets[0])) for each in targets):
+        raise ValueError("The ranks validate on different rows, so their members cannot be compared. Split dls alike.")
+    return {i: map_tensors(lambda t: t.to(device), own) for each in by_rank for i, own in each.items()}
+
+
 def _selected(learn: Any, votes: Sequence[int], temperature: float = 1.0) -> Learner:
-    members = [i for i, vote in enumerate(votes) if vote]
-    model, callback = subset_of(learn.model, members), EnsembleCallback()
+    "A Learner over the members that have `votes`, which are those of this rank or of all."
+    members, n = [i for i, vote in enumerate(votes) if vote], learn.model.world_size
+    source, settings = learn.model, [ensemble_callback_of(learn).hyperparameters()]
+    if len(votes) > n:
+        source, settings = source.gathered(), from_every_rank(settings[0])
+    model, callback = subset_of(source, members), EnsembleCallback()
     set_mixture(model, [votes[i] for i in members], temperature)
-    known = {
-        name: [values[i] for i in members] for name, values in ensemble_callback_of(learn).hyperparameters().items()
-    }
+    known = {name: [settings[i // n][name][i % n] for i in members] for name in settings[0]}
     callback.set_sweep(known.pop("lr", None), known.pop("wd", None))
     callback.settings = [{name: values[at] for name, values in known.items()} for at in range(len(members))]
-    return learner_like(learn, model, members, "selected", callback)
+    selected = learner_like(learn, model, [i % n for i in members], "selected", callback)
+    selected.members = members
+    return selected
 
 # %% ../../nbs/api/ensemble/selection.ipynb #64e960e1
 @patch
@@ -138,9 +162,9 @@ def greedy_ensemble(
             for _ in steps:
                 pass
         together = callback.member_data().per_setting if isinstance(loader, HeldOutLoader) else 1
-        return _selected(
-            self, _greedy_votes(self, outputs.of_members(), together, monitor, sign, _check_picks(picks))[0]
-        )
+        found = _of_all_ranks(outputs.of_members(), self.model) if self.model.across_ranks else outputs.of_members()
+        n = self.model.place_in_whole()[1]
+        return _selected(self, _greedy_votes(self, found, n, together, monitor, sign, _check_picks(picks))[0])
 
 # %% ../../nbs/api/ensemble/selection.ipynb #4e5bb72b
 @patch
@@ -182,16 +206,19 @@ class SelectMembersCallback(ScopedCallback):
         patience: int = 8,  # Epochs with no gain after which a member stops, as does the fit if the selection has none
         seconds: float | None = None,  # A time budget, at which the fit validates once more and ends
         picks: int = 32,  # As for `greedy_ensemble`
+        least: int = 1,  # The first picks go to this many of the best members, which steadies a choice on few rows
     ) -> None:
         if not patience >= 1 or not (seconds is None or seconds > 0):
             raise ValueError(f"patience must be at least 1 and seconds above 0, and they are {patience} and {seconds}.")
         self.monitor, self.maximize, self.patience, self.seconds = monitor, maximize, patience, seconds
-        self.picks = _check_picks(picks)
+        self.picks, self.least = _check_picks(picks), least
         self.history: list[tuple[float, float]] = []  # the seconds and the selection's score after each epoch
         self._race: _Race | None = None
+        self._latest: _Outputs | None = None
+        self._start = self._trained_at = self._closing_seconds = 0.0
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_race": None}
+        return super().__getstate__() | {"_race": None, "_latest": None}
 
     def on_join(self) -> None:
         self.replace_on_learner("export", partial(self._export, self.learn.export))
@@ -215,62 +242,58 @@ class SelectMembersCallback(ScopedCallback):
         has_folds = bool(data.validation_sets())
         if data.lacks_validation and not has_folds:
             raise ValueError("Members are selected on validation rows, and dls.valid has none. Add some, or use folds.")
-        race = _Race(model.world_size, _sign(learn, self.monitor, self.maximize), data.per_setting if has_folds else 1)
-        self.history = []
+        sign, skipped = _sign(learn, self.monitor, self.maximize), first_epoch(learn)
+        race = _Race(model.world_size, sign, data.per_setting if has_folds else 1, skipped - 1)
+        if (saved := saved_state(learn.opt, self.name)) and max(saved["epochs"]) < skipped:
+            vars(race).update(saved)
+        self.history, self._latest, self._start, self._closing_seconds = [], None, monotonic(), 0.0
         try:
             with override_attribute(self, "_race", race):
                 yield
         finally:  # Ctrl-C also leaves the best ensemble so far.
+            saved_state(learn.opt, self.name).clear()
             if race.votes is not None:
                 copy_members(model, list(race.outputs), race.state, model.state_dict())
                 set_mixture(model, race.votes, 1.0)
 
-    def _is_out_of_time(self, race: "_Race") -> bool:
-        return self.seconds is not None and monotonic() - race.start + race.closing_seconds >= self.seconds
+    def _is_out_of_time(self) -> bool:
+        return self.seconds is not None and monotonic() - self._start + self._closing_seconds >= self.seconds
 
     def after_batch(self) -> None:
-        if self._race is not None and self.training and self._is_out_of_time(self._race):
+        if self._race is not None and self.training and self._is_out_of_time():
             raise CancelTrainException
 
     def after_cancel_train(self) -> None:
-        if self._race is not None and self._is_out_of_time(self._race):
+        if self._race is not None and self._is_out_of_time():
             self.learn.recorder.cancel_train = False  # The log keeps its columns.
 
     def after_train(self) -> None:
         if self._race is not None:
-            self._race.latest, self._race.trained_at = _Outputs(), monotonic()
+            self._latest, self._trained_at = _Outputs(), monotonic()
 
     def before_validate(self) -> None:
         scores = ensemble_callback_of(self.learn).scores
-        if (
-            self._race is not None
-            and scores is not None
-            and self._race.latest is not None
-            and not self._race.latest.batches
-        ):
-            scores.on_batch = self._race.latest.add
+        if self._race is not None and scores is not None and self._latest is not None and not self._latest.batches:
+            scores.on_batch = self._latest.add
+
+    @contextmanager
+    def during_epoch(self) -> Iterator[None]:
+        yield  # What follows comes before `after_epoch`, where a checkpoint may be written.
+        learn, race, scores = self.learn, self._race, ensemble_callback_of(self.learn).scores
+        if race is None or self._latest is None or scores is None:
+            return
+        race.note(
+            learn, self._latest.of_members(), scores.columns()[self.monitor], self.monitor, self.picks, self.least
+        )
+        self._latest, self._closing_seconds = None, monotonic() - self._trained_at
+        self.history.append((monotonic() - self._start, race.sign * race.score))
+        saved_state(learn.opt, self.name).update(vars(race))
 
     def after_epoch(self) -> None:
-        learn, race = self.learn, self._race
-        if (
-            race is None
-            or race.latest is None
-            or self.monitor not in (trackers := ensemble_callback_of(learn).trackers).columns
-        ):
+        learn, race, trackers = self.learn, self._race, ensemble_callback_of(self.learn).trackers
+        if race is None or race.votes is None:
             return
-        latest, race.latest = race.latest.of_members(), None
-        scores = [race.sign * each for each in trackers.columns[self.monitor]]
-        if improved := [i for i in latest if scores[i] > race.bests[i] and latest[i][0].isfinite().all()]:
-            state = copy_of_state(learn.model)
-            copy_members(learn.model, list(race.outputs.keys() - set(improved)), race.state, state)
-            race.state = state
-            for i in improved:
-                race.bests[i], race.epochs[i], race.outputs[i] = scores[i], learn.epoch, latest[i]
-            race.select(learn, self.monitor, self.picks)
-        now = monotonic()
-        self.history.append((now - race.start, race.sign * race.score))
-        race.closing_seconds = now - race.trained_at
-        if learn.epoch - race.epoch >= self.patience or self._is_out_of_time(race):
+        if learn.epoch - race.epoch >= self.patience or (self.history and self._is_out_of_time()):
             raise CancelFitException
         due = {i for i, epoch in enumerate(race.epochs) if learn.epoch - epoch >= self.patience}
         if due := (due | set(learn.model.diverged)) - set(trackers.stopped):
@@ -278,18 +301,35 @@ class SelectMembersCallback(ScopedCallback):
 
 # %% ../../nbs/api/ensemble/selection.ipynb #1b378123
 class _Race:
-    "The state of `SelectMembersCallback` in one fit. Scores are signed so that more is better."
+    "What `SelectMembersCallback` knows in one fit, and keeps in checkpoints. Scores are signed so that more is better."
 
-    def __init__(self, n: int, sign: int, together: int) -> None:
-        self.sign, self.together, self.start = sign, together, monotonic()
-        self.bests, self.epochs = [-math.inf] * n, [-1] * n  # each member's best score, and when it had that
+    def __init__(self, n: int, sign: int, together: int, epoch: int) -> None:
+        self.sign, self.together = sign, together
+        self.bests, self.epochs = [-math.inf] * n, [epoch] * n  # each member's best score, and when it had that
         self.state, self.outputs = dict[str, Any](), dict[int, tuple[Tensor, Any]]()  # of each member at its best
-        self.latest: _Outputs | None = None
         self.votes: list[int] | None = None
-        self.score = self.record = -math.inf  # of the selection: now, and in the last epoch with a clear gain
-        self.epoch, self.trained_at, self.closing_seconds = -1, self.start, 0.0
+        self.score = self.record = -math.inf  # of the selection: now, and in `epoch`, the last with a clear gain
+        self.epoch = epoch
 
-    def select(self, learn: Any, monitor: str, picks: int) -> None:
-        self.votes, self.score = _greedy_votes(learn, self.outputs, self.together, monitor, self.sign, picks)
+    def note(
+        self,
+        learn: Any,
+        outputs: dict[int, tuple[Tensor, Any]],
+        scores: list[float],
+        monitor: str,
+        picks: int,
+        least: int,
+    ) -> None:
+        "Keep the members that have improved in this epoch, and select again."
+        improved = [i for i in outputs if self.sign * scores[i] > self.bests[i] and outputs[i][0].isfinite().all()]
+        if not improved:
+            return
+        state = copy_of_state(learn.model)
+        copy_members(learn.model, list(self.outputs.keys() - set(improved)), self.state, state)
+        self.state = dict(state)
+        for i in improved:
+            self.bests[i], self.epochs[i], self.outputs[i] = self.sign * scores[i], learn.epoch, outputs[i]
+        n = len(self.bests)
+        self.votes, self.score = _greedy_votes(learn, self.outputs, n, self.together, monitor, self.sign, picks, least)
         if self.score > self.record + 1e-4 * abs(self.score):
             self.record, self.epoch = self.score, learn.epoch

@@ -196,6 +196,11 @@ def in_lr_find(learn: Learner) -> bool:
     return "lr_finder" in vars(learn)
 
 
+def first_epoch(learn: Learner) -> int:
+    "The running fit's `start_epoch`."
+    return max((vars(each)["_skip_to"] for each in learn.cbs if isinstance(each, SkipToEpoch)), default=0)
+
+
 def is_resuming(learn: Learner) -> bool:
     "Whether the running fit was given a `start_epoch`."
-    return any(isinstance(each, SkipToEpoch) for each in learn.cbs)
+    return first_epoch(learn) > 0

@@ -16,6 +16,8 @@ SAME_STATE = TrainEvalCallback.order - 90
 TREE = TrainEvalCallback.order - 15
 # Adapts the batch, the loss and the predictions before fastai's callbacks see them.
 ENSEMBLE = TrainEvalCallback.order - 10
+# Encodes a table's batch once every callback has seen it as the loader gave it.
+COLUMNS = ENSEMBLE - 1
 # Its step encloses the other plug-ins', so it averages members whose masks are back in place.
 AVERAGE_WEIGHTS = ENSEMBLE + 1
 # Outside pruning, so that in a batch that does both, pruning comes first.

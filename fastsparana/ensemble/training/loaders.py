@@ -25,7 +25,7 @@ from fastsparana.ensemble.training.shares import Share, seeded
 
 _TABLE_BYTES = 2**29
 _CHUNK = 2**16  # rows of a table that are converted at once
-# fastai's batch transforms that are deterministic and treat each item separately.
+# fastai's batch transforms that are deterministic and treat each item separately. Others say so by `is_itemwise`.
 _ITEMWISE = {"IntToFloatTensor", "Normalize", "ReadTabBatch"}
 
 # %% ../../../nbs/api/ensemble/training/loaders.ipynb #412e3a0b
@@ -45,7 +45,8 @@ def _finish(loader: Any, batch: Any) -> Any:
 
 def _is_itemwise(loader: Any) -> bool:
     kinds = map(type, transforms(loader, "after_batch"))
-    return all(kind.__module__.startswith("fastai.") and kind.__name__ in _ITEMWISE for kind in kinds)
+    others = [kind for kind in kinds if not getattr(kind, "is_itemwise", False)]
+    return all(kind.__module__.startswith("fastai.") and kind.__name__ in _ITEMWISE for kind in others)
 
 
 def is_sliceable(loader: Any) -> bool:

@@ -21,7 +21,8 @@ from fastsparana.ensemble.training.shares import Share, folds_fingerprint, make_
 class MemberData:
     "The division of the data of `learn` among its members, as things stand. Each of `n_settings` gets the same shares."
 
-    def __init__(self, learn: Any, data: Any, n_settings: int) -> None:
+    def __init__(self, learn: Any, data: Any, n_settings: int, ignores_valid: bool = False) -> None:
+        self.ignores_valid = ignores_valid
         self.dls, self.model, self.data, self.n_settings = learn.dls, learn.model, data, n_settings
         self.members, everyone = self.model.place_in_whole()
         self.per_setting, self._n_slots = len(self.members) // n_settings, everyone // n_settings
@@ -101,7 +102,8 @@ class MemberData:
 
     @property
     def lacks_validation(self) -> bool:
-        return len(self.dls.loaders) > 1 and getattr(as_fastai_loader(self.dls.valid), "n", None) == 0
+        is_empty = len(self.dls.loaders) > 1 and getattr(as_fastai_loader(self.dls.valid), "n", None) == 0
+        return is_empty or self.ignores_valid
 
     def validation_sets(self) -> dict[tuple[int, ...], Any]:
         "The members' own validation sets, where `dls.valid` would leak or is empty. Otherwise there are none."

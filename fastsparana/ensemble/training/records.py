@@ -117,13 +117,14 @@ def score_names(learn: Any) -> list[str]:
     return ["valid_loss", *_member_metrics(learn)]
 
 
-def score_of(learn: Any, name: str, pred: Tensor, yb: tuple[Any, ...]) -> float:
-    "The loss or the metric `name` of one model's raw output `pred`."
+def scores_of(learn: Any, name: str, outputs: Tensor, yb: tuple[Any, ...]) -> Tensor:
+    "The loss or the metric `name` of each raw output along axis 0 of `outputs`."
     if name == "valid_loss":
-        return learn.loss_func.lossfn(pred, *yb).item()
-    metric = _blank_copy(_member_metrics(learn)[name], learn)
-    metric.accumulate(_MemberView(learn, 0, torch.zeros(()), (), pred, *yb))
-    return _number(metric.value)
+        return DPEMLoss(learn.loss_func.lossfn).member_losses(members_first(outputs), *yb)
+    metrics = [_blank_copy(_member_metrics(learn)[name], learn) for _ in outputs]
+    for metric, output in zip(metrics, outputs, strict=True):
+        metric.accumulate(_MemberView(learn, 0, torch.zeros(()), (), output, *yb))
+    return torch.tensor([_number(each.value) for each in metrics], dtype=torch.float64)
 
 
 class _SharedScores:

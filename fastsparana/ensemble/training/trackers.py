@@ -19,8 +19,8 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.schedule import ParamScheduler
 from fastai.callback.tracker import EarlyStoppingCallback, ReduceLROnPlateau, SaveModelCallback, TrackerCallback
 
-from fastsparana.averaging.trajectory import SWACallback
-from fastsparana.core.learner.dispatch import callback_attribute
+from fastsparana.averaging.trajectory import RunningAverage, SWACallback
+from fastsparana.core.learner.dispatch import callback_attribute, first_epoch
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.shapes import copy_members, copy_of_state
 
@@ -52,6 +52,11 @@ def check_trackers(learn: Any, has_own_validation: bool) -> None:
             raise ValueError(f"{name} watches {monitor}, and dls.valid is empty.")
 
 
+def _is_replay(tracker: Any) -> bool:
+    "Whether a resumed fit skips this epoch, so that the tracker is shown the scores that the checkpoint holds."
+    return tracker.epoch < first_epoch(tracker.learn)
+
+
 def _names(members: Sequence[int]) -> str:
     return f"member{'s' * (len(members) > 1)} {', '.join(map(str, members))}"
 
@@ -63,6 +68,7 @@ class MemberTrackers:
         self.n, self.scales = n, scales  # each member's rate, as a multiple of the optimizer's
         self.stopped: tuple[int, ...] = ()
         self.columns: dict[str, list[float]] = {}  # the members' scores in the epoch that has just ended
+        self.replayed_log: list[float] = []  # the Learner's own scores in an epoch that a resumed fit skips
         self.lowers_rates = False
         self._at_stop: dict[str, Any] = {}
         self._waits: dict[Any, np.ndarray] = {}
@@ -85,7 +91,7 @@ class MemberTrackers:
                 )
                 action = None if is_whole else own.get(type(tracker).after_epoch)
                 self.lowers_rates |= action == self._lower_rate
-                if (action or is_sweep) and "after_epoch" not in vars(tracker):
+                if (action or is_sweep or first_epoch(learn)) and "after_epoch" not in vars(tracker):
                     stack.enter_context(
                         override_attribute(tracker, "after_epoch", partial(self.after_epoch, tracker, action, is_sweep))
                     )
@@ -97,10 +103,12 @@ class MemberTrackers:
         if len(self.stopped) == self.n:
             raise CancelFitException
 
-    def hold_stopped(self, model: Any) -> None:
+    def hold_stopped(self, learn: Any) -> None:
         "Undo what a running average or a rewiring has done to the members that have stopped."
         if self.stopped:
-            copy_members(model, self.stopped, self._at_stop, model.state_dict())
+            copy_members(learn.model, self.stopped, self._at_stop, learn.model.state_dict())
+            for average in (cb for cb in learn.cbs if isinstance(cb, RunningAverage)):
+                average.follow_weights()
 
     def after_epoch(self, tracker: Any, action: Any, is_sweep: bool) -> None:
         if not self.columns:  # The epoch was skipped.
@@ -109,14 +117,16 @@ class MemberTrackers:
         if values is not None and action is not None:
             action(tracker, self._improved(tracker, np.array(values)))
             return
-        recorder = tracker.learn.recorder
-        record = list(recorder.values[-1])
+        recorder, decide = tracker.learn.recorder, type(tracker).after_epoch
+        record = list(self.replayed_log if _is_replay(tracker) else recorder.values[-1])
+        if _is_replay(tracker) and decide not in (EarlyStoppingCallback.after_epoch, ReduceLROnPlateau.after_epoch):
+            decide = TrackerCallback.after_epoch  # which notes the best score, and writes no file
         if is_sweep and (
             finite := list(filter(math.isfinite, values or ()))
         ):  # In a sweep one wild rate would outweigh the rest.
             record[tracker.idx] = _best_of(tracker, finite)
         with override_attribute(recorder, "values", [*recorder.values[:-1], record]):
-            type(tracker).after_epoch(tracker)
+            decide(tracker)
 
     def _improved(self, tracker: Any, values: np.ndarray) -> np.ndarray:
         bests = vars(tracker).get("member_bests")
@@ -141,7 +151,14 @@ class MemberTrackers:
     def _save(self, tracker: Any, improved: np.ndarray) -> None:
         if not improved.any():
             return
-        learn, state = tracker.learn, copy_of_state(tracker.learn.model)
+        learn = tracker.learn
+        if _is_replay(tracker):  # The best weights of that time are in the file, or lost.
+            if (path := learn.path / learn.model_dir / f"{tracker.fname}.pth").exists():
+                tracker.last_saved_path = path
+            else:
+                tracker.best = math.inf if tracker.comp(0, 1) else -math.inf
+            return
+        state = copy_of_state(learn.model)
         if others := np.flatnonzero(~improved & np.isfinite(tracker.member_bests)).tolist() * bool(
             tracker.last_saved_path
         ):
