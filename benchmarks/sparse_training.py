@@ -3,6 +3,7 @@
     accuracy [RECIPE...]             test accuracy, epoch time and file size, over --seeds
     validate RECIPE [KEY=VALUE...]   accuracy on the validation split, to choose settings
     overhead                         what RigL's rounds add to training time
+    pruning [lenet|resnet]           what the default PruneCallback adds to a fit of one epoch
 
 `validate` trains on 50,000 training images and scores the other 10,000. Only `accuracy` reads the test set.
 """
@@ -13,6 +14,7 @@ import io
 import statistics
 import time
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import pairwise, product
@@ -20,11 +22,13 @@ from itertools import pairwise, product
 import fastai.callback.schedule  # noqa: F401
 import numpy as np
 import torch
+import torch.nn.functional as F
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import Adam
 from harness import data_file, hardware, interleaved_medians, print_table
 from torch import nn
+from torchvision.models import resnet18
 
 from fastsparana.pruning.callback import PruneCallback
 from fastsparana.pruning.rewiring import RigLCallback, SETCallback
@@ -100,6 +104,10 @@ def make_learner(recipe, x, y, widths=(784, 300, 100, 10)):
         "set": [SETCallback()],
     }
     cbs = callbacks.get(recipe.method, []) + (callbacks["prune"] if recipe.start_sparsity else [])
+    return quiet_learner(model, recipe, x, y, cbs)
+
+
+def quiet_learner(model, recipe, x, y, cbs=None):
     dls = DataLoaders(Batches(x, y, recipe.bs, recipe.shift), Batches(x[:0], y[:0], recipe.bs, 0), device="cpu")
     loss = nn.CrossEntropyLoss(label_smoothing=recipe.smoothing)
     learn = Learner(dls, model, loss, opt_func=Adam, wd=recipe.wd, cbs=cbs)
@@ -183,12 +191,37 @@ def overhead(_):
     print_table(["MLP", "sparsity", "batch", "ms a step, fixed pattern", "with RigL", "added"], rows)
 
 
+def resnet():
+    """ResNet-18 on the digits, enlarged to 64² in three channels."""
+    model = resnet18(num_classes=10)
+    model.register_forward_pre_hook(lambda _, x: F.interpolate(x[0].view(-1, 1, 28, 28), 64).expand(-1, 3, -1, -1))
+    return model
+
+
+def pruning(arguments):
+    """Each fit starts from a dense model, and so holds all of the callback's rounds."""
+    models, rows = {"lenet": (partial(mlp, 784, 300, 100, 10), 128, 468), "resnet": (resnet, 32, 30)}, []
+    for name in arguments.words or models:
+        build, bs, steps = models[name]
+        dense, (x, y) = build(), (each[: bs * steps] for each in mnist("train"))
+
+        def fit(cbs, steps=steps, dense=dense, bs=bs, x=x, y=y):
+            quiet_learner(deepcopy(dense), Recipe("dense", bs=bs), x[: bs * steps], y[: bs * steps]).fit(1, cbs=cbs)
+
+        fit(PruneCallback(), steps=2)
+        fits = {"plain": partial(fit, None), "pruning": partial(fit, PruneCallback())}
+        plain, pruned = interleaved_medians(fits, rounds=arguments.rounds, warmup=0).values()
+        rows.append([name, bs, steps, f"{plain:.2f}", f"{pruned:.2f}", f"{pruned / plain:.2f}×"])
+    print_table(["model", "batch", "steps", "seconds, plain", "with PruneCallback", "ratio"], rows)
+
+
 if __name__ == "__main__":
-    commands = {each.__name__: each for each in (accuracy, validate, overhead)}
+    commands = {each.__name__: each for each in (accuracy, validate, overhead, pruning)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--rounds", type=int, default=3, help="of each fit, for `pruning`")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", FutureWarning)
     # Moments of unused weights decay into denormal numbers, which would slow the dense baseline most.

@@ -12,13 +12,14 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse', 'SparseConv2d',
            'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback',
            'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights',
-           'sparsity_curve', 'PruneCallback', 'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback',
-           'weight_scores', 'SeparationCallback', 'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch',
-           'WordVocab', 'TreeCallback', 'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell',
-           'RvNNCell', 'TreeLSTMCell', 'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu',
-           'read_parent_trees', 'read_trees', 'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model',
-           'TreeDL', 'TreeLoss', 'node_accuracy', 'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst',
-           'Tree', 'WordVectors', 'read_word_vectors']
+           'sparsity_curve', 'plot_tradeoff', 'sparsity_tradeoff', 'PruneCallback', 'DistillCallback', 'hold_zeros',
+           'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
+           'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
+           'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell',
+           'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees',
+           'write_trees', 'tree_learner', 'tree_learner_args', 'tree_model', 'TreeDL', 'TreeLoss', 'node_accuracy',
+           'root_accuracy', 'TreeModel', 'Adagrad', 'show_trees', 'read_sst', 'Tree', 'WordVectors',
+           'read_word_vectors']
 
 # %% ../nbs/api/all.ipynb #a25fd450
 from .averaging.trajectory import EMACallback, SWACallback
@@ -48,7 +49,9 @@ from fastsparana.pruning.analysis.plots import (
 )
 from .pruning.analysis.separation import SeparationCallback, class_separation
 from .pruning.analysis.statistics import SparsityMetric, layer_table, model_sparsity
+from .pruning.analysis.tradeoff import plot_tradeoff, sparsity_tradeoff
 from .pruning.callback import PruneCallback
+from .pruning.distillation.callback import DistillCallback
 from .pruning.merging import merge_models
 from .pruning.neurons import remove_dead_neurons
 from .pruning.penalty import L1Callback, l1_penalty
@@ -144,7 +147,10 @@ _all_ = [
     "plot_sparsity_curve",
     "plot_weights",
     "sparsity_curve",
+    "plot_tradeoff",
+    "sparsity_tradeoff",
     "PruneCallback",
+    "DistillCallback",
     "hold_zeros",
     "prune",
     "release_zeros",

@@ -26,6 +26,7 @@ website:
           - tutorials/tables.ipynb
           - tutorials/video.ipynb
           - tutorials/sparse.ipynb
+          - tutorials/pretrained.ipynb
           - tutorials/forgetting.ipynb
           - tutorials/trees.ipynb
       - combining.ipynb
@@ -81,6 +82,8 @@ website:
           - api/pruning/scores.ipynb
           - api/pruning/prune.ipynb
           - api/pruning/callback.ipynb
+          - api/pruning/distillation/callback.ipynb
+          - api/pruning/analysis/tradeoff.ipynb
           - api/pruning/rewiring.ipynb
           - api/pruning/subsets.ipynb
           - api/sparse/patches.ipynb

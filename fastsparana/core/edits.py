@@ -6,10 +6,13 @@
 __all__ = []
 
 # %% ../../nbs/api/core/edits.ipynb #7fbdf333
+import os
+import tempfile
 from collections.abc import Callable, Iterable
+from copy import deepcopy
 from functools import partial
 from operator import is_
-from typing import Any, Self
+from typing import IO, Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +27,22 @@ def rebind(parameter: Tensor, data: Tensor) -> None:
     parameter.data = data
 
 
+def copy_of(model: nn.Module, *others: Any) -> tuple[Any, ...]:
+    "Deep copies of `model` and of `others`, in which its modules are the copy's."
+    # Weight normalisation's hook leaves a tensor with a graph on its layer, which `deepcopy` refuses.
+    held = [each for module in model.modules() for each in vars(module).values() if isinstance(each, Tensor)]
+    return deepcopy((model, *others), {id(each): each.detach().clone() for each in held if not each.is_leaf})
+
+
 def _restore_parameter(parameter: Tensor, data: Tensor, grad: Tensor | None) -> None:
     rebind(parameter, data)
     parameter.grad = grad
+
+
+def _read_back(file: IO[bytes], offset: int, target: Tensor) -> None:
+    file.seek(offset)
+    data = torch.frombuffer(bytearray(file.read(target.nbytes)), dtype=target.dtype)
+    target.copy_(data.view(target.shape))
 
 
 def _refill(container: Any, contents: Any) -> None:
@@ -57,6 +73,7 @@ class Edit:
         self.optimizers = list(optimizers)
         self._undos: list[Callable[[], object]] = []
         self._seen: set[int] = set()
+        self._file: IO[bytes] | None = None
         for each in covered:
             self.cover(each)
         for opt in self.optimizers:
@@ -85,8 +102,18 @@ class Edit:
         "Note the values of a tensor that is about to be changed in place, and return that copy of them."
         target = tensor.detach()
         old = target.clone()
-        self._undos.append(partial(target.copy_, old))
+        if self._file is None or not old.numel():
+            self._undos.append(partial(target.copy_, old))
+        else:
+            offset = self._file.seek(0, os.SEEK_END)
+            self._file.write(old.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            self._file.flush()  # A full disk must fail now, and not during the repair.
+            self._undos.append(partial(_read_back, self._file, offset, target))
         return old
+
+    def spill(self) -> None:
+        "From now on keep old values in a temporary file, for an edit of more weights than memory would hold twice."
+        self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
 
     def write(self, tensor: Tensor, values: Tensor) -> Tensor:
         "Copy `values` into `tensor`, and return what it held."
@@ -110,3 +137,5 @@ class Edit:
             except KeyboardInterrupt:  # An impatient second one must not stop the repair.
                 continue
         self._undos.clear()
+        if self._file is not None:
+            self._file.close()

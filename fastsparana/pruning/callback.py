@@ -23,10 +23,12 @@ from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
 from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import saved_state
-from fastsparana.pruning.prune import prune_layers, rewind, snapshot, warn_of_too_few
-from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
+from fastsparana.pruning.budget import Budget, check_flops, survivors_within
+from fastsparana.pruning.prune import rewind, snapshot, warn_of_too_few
+from fastsparana.pruning.ranking import ByLayer, Ranking
+from fastsparana.pruning.removal import prune_layers
 from fastsparana.pruning.rewiring import RewireCallback
-from fastsparana.pruning.scores import Score, score_entries, score_needs
+from fastsparana.pruning.scores import Score, products_per_item, score_entries, score_needs
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.masks import mask_for
 from fastsparana.sparse.optimizers import editing
@@ -43,6 +45,12 @@ from fastsparana.sparse.selection import (
 from fastsparana.sparse.surgery import keep_only
 
 _ROUNDING = 1e-9  # fastai adds up its progress batch by batch
+_ROUNDS, _STRIDES, _INTERVAL = (
+    100,
+    (20, 10, 5, 4, 2, 1),
+    50,
+)  # the default, ways to thin it out, and batches between two
+_FEW_WEIGHTS = 2**16  # All the rounds on so few take a fraction of a second.
 
 # %% ../../nbs/api/pruning/callback.ipynb #03e7136a
 def _ramp(schedule: Callable[..., Any] | None, position: float) -> float:
@@ -66,6 +74,7 @@ class _PruningRun:
     stepped: bool = False
     reached: bool = True
     final_count: int | None = None
+    products: dict[LayerWeights, float] | None = None
 
     def count(self) -> int:
         return sum(int(layer.kept().count_nonzero()) for layer in self.targets)
@@ -91,6 +100,8 @@ class PruneCallback(ScopedCallback):
     _stateattrs = ("score_dl", "_fit")  # left out of exports
     score_dl: Iterable[Any] | None = None
     _fit: _PruningRun | None = None
+    flops: float | None = None
+    rounds_were_given = False
 
     def __init__(
         self,
@@ -99,13 +110,15 @@ class PruneCallback(ScopedCallback):
         schedule: Callable[..., Any] | None = None,  # A fastai schedule, such as `SchedCos`; by default cubic
         start: float = 0.1,  # Fraction of the fit after which pruning begins
         end: float = 0.75,  # Fraction of the fit by which `sparsity` is reached
-        rounds: int | None = None,  # Number of prunings, evenly spaced; by default 100, or 3 with `rewind`
+        rounds: int | None = None,  # Number of prunings, evenly spaced; by default 5 to 100, or 3 with `rewind`
         rewind: float | None = None,  # After each round, return to the weights of this fraction of the fit
         scope: str | None = None,  # Rank in a "global", "layer" or "neuron" pool; by default the widest possible
         distribution: str = "uniform",  # "erk" gives each layer its own budget, and leaves small layers denser
         sign: str | None = None,  # Remove only "positive" or only "negative" weights
         layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
         dl: Iterable[Any] | None = None,  # Data for the score; by default the batch just trained on
+        pattern: tuple[int, int] | None = None,  # (n, m) ends with n weights in each m neighbours of a row
+        flops: float | None = None,  # End with at most this fraction of the dense multiply-adds
     ) -> None:
         check_sparsity(sparsity)
         score_needs(score)
@@ -114,9 +127,11 @@ class PruneCallback(ScopedCallback):
         check_fraction("start", start, most=end)
         if rewind is not None:
             check_fraction("rewind", rewind, most=start)
-        self.rounds = (100 if rewind is None else 3) if rounds is None else rounds
+        self.rounds = (_ROUNDS if rewind is None else 3) if rounds is None else rounds
         check_count("rounds", self.rounds)
-        self.ranking = Ranking(scope, distribution, sign)
+        self.ranking = Ranking(scope, distribution, sign, pattern)
+        check_flops(flops, self.ranking)
+        self.flops, self.rounds_were_given = flops, rounds is not None
         self.together = self.ranking.is_global(sparsity)
         self.sparsity, self.score, self.schedule, self.start, self.end = sparsity, score, schedule, start, end
         self.rewind, self.chosen_layers, self.score_dl = rewind, reusable(layers), dl
@@ -152,7 +167,11 @@ class PruneCallback(ScopedCallback):
     @contextmanager
     def during_epoch(self) -> Iterator[None]:
         fit = self._fit
-        is_thinning = fit is not None and fit.state.get("round", 0) < self.rounds and fit.is_too_dense()
+        is_thinning = (
+            fit is not None
+            and fit.state.get("round", 0) < self.rounds
+            and (self.flops is not None or fit.is_too_dense())
+        )
         yield
         # A denser model is no rival to this epoch's: it must not be restored, nor stop the fit.
         for tracker in self.learn.cbs if is_thinning else ():
@@ -163,7 +182,7 @@ class PruneCallback(ScopedCallback):
     def during_step(self) -> Iterator[None]:
         fit = self._fit
         if fit is not None:
-            due = self._round_at(self.learn.pct_train + 1 / (self.learn.n_iter * self.learn.n_epoch))
+            due = self._round_at(fit, self.learn.pct_train + 1 / (self.learn.n_iter * self.learn.n_epoch))
             if due > fit.state.get("round", 0) and self.score_dl is None and "grad" in score_needs(self.score):
                 fit.grads = _usable_gradients(fit.targets)
             fit.stepped = True
@@ -195,15 +214,20 @@ class PruneCallback(ScopedCallback):
             warnings.warn("PruneCallback prunes nothing in this fit: all its layers are frozen.", stacklevel=2)
         return trainable
 
-    def _round_at(self, progress: float) -> int:
+    def _round_at(self, fit: _PruningRun, progress: float) -> int:
         if progress >= self.end - _ROUNDING:
             return self.rounds
         if progress <= self.start:
             return 0
-        return math.floor(self.rounds * (progress - self.start + _ROUNDING) / (self.end - self.start))
+        due = math.floor(self.rounds * (progress - self.start + _ROUNDING) / (self.end - self.start))
+        is_default = self.rounds == _ROUNDS and not self.rounds_were_given
+        if is_default and sum(layer.size for layer in fit.targets) > _FEW_WEIGHTS:
+            batches = (self.end - self.start) * self.learn.n_epoch * self.learn.n_iter / self.rounds
+            due -= due % min((each for each in _STRIDES if each * batches >= _INTERVAL), default=_STRIDES[0])
+        return due
 
     def _prune_if_due(self, fit: _PruningRun, batch: tuple[Any, ...]) -> None:
-        learn, due = self.learn, self._round_at(self.learn.pct_train)
+        learn, due = self.learn, self._round_at(fit, self.learn.pct_train)
         if due <= fit.state.get("round", 0):
             return
         # New weights are small, so pruning waits until they have had a whole interval to grow.
@@ -213,7 +237,11 @@ class PruneCallback(ScopedCallback):
         data = [batch] if self.score_dl is None else self.score_dl
         scores = score_entries(learn, list(fit.targets), self.score, data, grads=fit.grads)
         targets = {layer: share * target for layer, target in fit.targets.items()}
-        kept, fit.reached = survivors(learn.model, scores, targets, self.ranking, self.together)
+        budget = None
+        if self.flops is not None:
+            fit.products = fit.products or products_per_item(learn, list(targets), [batch], training=True)
+            budget = Budget(1 - share * (1 - self.flops), fit.products)
+        kept, fit.reached = survivors_within(budget, learn.model, scores, targets, self.ranking, self.together)
         with editing(learn, fit.state) as edit:
             prune_layers(edit, kept)
             fit.state.update(round=due, masks={layer.name: layer.kept() for layer in targets})

@@ -58,7 +58,7 @@ def _above(values: Tensor, floor: float) -> Tensor:
 
 
 def grow_at_random(model: nn.Module, layer: LayerWeights, member: int, taken: Tensor, count: int) -> Tensor:
-    "SET's `Growth`."
+    "Choose `count` free positions at random, as SET does."
     return copy_from_first_replica_(model, random_positions(layer.matrix_shape, count, exclude=taken))
 
 # %% ../../nbs/api/pruning/growth.ipynb #98f24ba4

@@ -8,7 +8,7 @@ __all__ = []
 # %% ../../nbs/api/pruning/inputs.ipynb #32d71e79
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -20,6 +20,7 @@ from fastsparana.core import torch_internals
 from fastsparana.core.members import one_by_one
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.operators import run_gradients
+from fastsparana.sparse.pattern import index_dtype
 
 # For each matrix product, the position of its left factor.
 _PRODUCTS = {"mm": 0, "bmm": 0, "mv": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1, "addmv": 1}
@@ -28,7 +29,7 @@ _RESCALINGS = {"_to_copy", "clone", "mul", "div", "native_dropout", "_weight_nor
 
 # %% ../../nbs/api/pruning/inputs.ipynb #4d6b3c00
 class Sums(NamedTuple):
-    "Of the inputs that a weight has met."
+    "Sums over the inputs that a weight was multiplied by."
 
     signed: Tensor
     absolute: Tensor
@@ -53,7 +54,43 @@ def _view(tensor: Tensor) -> _View:
     return _View(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), extent)
 
 
-def _wide(x: Tensor) -> Tensor:
+class Use(NamedTuple):
+    "The part of a parameter that an operator read, and how it was laid out there."
+
+    storage: int  # the identity of the parameter's
+    copies: tuple[tuple[_View, _View], ...]  # the source and the target of each copy on the way
+    view: _View
+
+    def is_of(self, layer: LayerWeights) -> bool:
+        return self.storage == id(layer.parameter.untyped_storage())
+
+    def places(self, parameter: Tensor) -> Tensor:
+        "For each entry that was read, where it lies in the storage of `parameter`."
+        extent = _view(parameter).extent
+        index = torch.arange(extent, dtype=index_dtype(extent, extent), device=parameter.device)
+        for source, copy in self.copies:
+            index, sources = index.new_zeros(copy.extent), source.of(index)
+            copy.of(index).copy_(sources)
+        return self.view.of(index)
+
+
+def own_places(parameter: Tensor) -> Tensor:
+    return Use(0, (), _view(parameter)).places(parameter)
+
+
+def entry_totals(layer: LayerWeights, found: Iterable[tuple[Use, Tensor]], count: int) -> list[Tensor]:
+    "The totals of `count` quantities, shaped as the parameter, from each use's, which broadcast to what it read."
+    parameter = layer.parameter.detach()
+    own = _view(parameter)
+    totals = [widened(parameter.new_zeros(own.extent)) for _ in range(count)]
+    for use, quantities in found:
+        places = use.places(parameter).flatten()
+        for total, each in zip(totals, quantities, strict=True):
+            total.index_add_(0, places, each.expand(use.view.shape).flatten().to(total))
+    return [own.of(total) for total in totals]
+
+
+def widened(x: Tensor) -> Tensor:
     return x.detach().to_dense().to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -63,7 +100,7 @@ def _sums(signed: Tensor, absolute: Tensor, samples: int, is_product: bool = Tru
 
 
 def _summed_over(x: Tensor, axis: int) -> Tensor:
-    x = _wide(x)
+    x = widened(x)
     return _sums(x.sum(axis, keepdim=True), x.abs().sum(axis, keepdim=True), x.shape[axis])
 
 
@@ -77,7 +114,7 @@ def _weight_gradient(name: str, ones: Tensor, x: Tensor, weight: Tensor, rest: A
 
 def _window_sums(name: str, output: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     # The gradient of the summed output is the sum of each weight's inputs. It is linear, so the batch is summed first.
-    x, is_transposed = _wide(x), name == "convolution" and rest[4]
+    x, is_transposed = widened(x), name == "convolution" and rest[4]
     ones, weight = x.new_ones(1, *output.shape[1:]), weight.to(x.dtype)
     signed, absolute = (_weight_gradient(name, ones, each.sum(0, keepdim=True), weight, rest) for each in (x, x.abs()))
     return _sums(signed, absolute, len(x) * math.prod((x if is_transposed else output).shape[2:]))
@@ -85,14 +122,14 @@ def _window_sums(name: str, output: Tensor, x: Tensor, weight: Tensor, *rest: An
 
 def _lookup_sums(table: Tensor, indices: Tensor, scales: Tensor | None) -> Tensor:
     "The input of an embedding is a one-hot row."
-    zeros, indices = _wide(table.new_zeros(len(table))), indices.flatten()
+    zeros, indices = widened(table.new_zeros(len(table))), indices.flatten()
     scales = zeros.new_ones(len(indices)) if scales is None else scales.flatten().to(zeros)
     signed, absolute = (zeros.index_add(0, indices, each)[:, None] for each in (scales, scales.abs()))
     return _sums(signed, absolute, len(indices), is_product=False)
 
 # %% ../../nbs/api/pruning/inputs.ipynb #ecd99ea9
-class InputSums:
-    "Running `Sums` for some of a model's weights."
+class WeightUses:
+    "Sees each use of some of a model's weights, whichever layer or function makes it. Subclasses say what to note."
 
     def __init__(self, model: nn.Module, layers: Sequence[LayerWeights]) -> None:
         self._model, self._layers = model, layers
@@ -100,7 +137,22 @@ class InputSums:
         self._origins: WeakKeyDictionary[UntypedStorage, tuple[int, tuple[tuple[_View, _View], ...]]]
         storages = [layer.parameter.untyped_storage() for layer in layers]
         self._origins = WeakKeyDictionary({storage: (id(storage), ()) for storage in storages})
-        self._totals: dict[Any, Tensor] = {}
+
+    def product(self, weight: Tensor, x: Tensor) -> None:
+        "Called for `x @ weight.mT`."
+        raise NotImplementedError
+
+    def window(self, name: str, output: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
+        "Called for a convolution or a sparse product, with its result and its arguments."
+        raise NotImplementedError
+
+    def lookup(self, table: Tensor, indices: Tensor, scales: Tensor | None) -> None:
+        "Called for an embedding."
+        raise NotImplementedError
+
+    def use_of(self, weight: Tensor) -> Use:
+        storage, copies = self._origin(weight)
+        return Use(storage, copies, _view(weight))
 
     def _origin(self, value: Any) -> Any:
         is_plain = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
@@ -113,20 +165,16 @@ class InputSums:
         return result
 
     def _see(self, name: str, args: Any, result: Any) -> None:
-        def add(weight: Tensor, sums: Tensor) -> None:
-            key = (*self._origin(weight), _view(weight), sums.shape)
-            self._totals[key] = sums + self._totals.get(key, 0)
-
         if name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             if self._origin(left):
-                add(left, _summed_over(right if right.ndim > 1 else right[:, None], -1).mT)
+                self.product(left, right.mT if right.ndim > 1 else right[None])
             if self._origin(right) and right.ndim > 1:
-                add(right, _summed_over(left, -2).mT)
+                self.product(right.mT, left)
         elif name in ("convolution", "sparse_product") and self._origin(args[1]):
-            add(args[1], _window_sums(name, result, *args))
+            self.window(name, result, *args)
         elif name in _LOOKUPS and self._origin(args[0]):
-            add(args[0], _lookup_sums(args[0], args[1], args[6] if name != "embedding" and len(args) > 6 else None))
+            self.lookup(args[0], args[1], args[6] if name != "embedding" and len(args) > 6 else None)
         elif name in _RESCALINGS:
             copy = result[0] if isinstance(result, tuple) else result
             for each in args[:2]:
@@ -152,18 +200,28 @@ class InputSums:
             stack.enter_context(torch_internals.operator_mode(self._run))
             yield
 
+# %% ../../nbs/api/pruning/inputs.ipynb #33000f71
+class InputSums(WeightUses):
+    "Running `Sums` for some of a model's weights."
+
+    def __init__(self, model: nn.Module, layers: Sequence[LayerWeights]) -> None:
+        super().__init__(model, layers)
+        self._totals: dict[tuple[Use, torch.Size], Tensor] = {}
+
+    def _add(self, weight: Tensor, sums: Tensor) -> None:
+        key = self.use_of(weight), sums.shape
+        self._totals[key] = sums + self._totals.get(key, 0)
+
+    def product(self, weight: Tensor, x: Tensor) -> None:
+        self._add(weight, _summed_over(x, -2))
+
+    def window(self, name: str, output: Tensor, x: Tensor, weight: Tensor, *rest: Any) -> None:
+        self._add(weight, _window_sums(name, output, x, weight, *rest))
+
+    def lookup(self, table: Tensor, indices: Tensor, scales: Tensor | None) -> None:
+        self._add(table, _lookup_sums(table, indices, scales))
+
     def of(self, layer: LayerWeights) -> Sums:
         "The sums so far, each shaped as the layer's parameter."
-        parameter = layer.parameter.detach()
-        own = _view(parameter)
-        totals = [_wide(parameter.new_zeros(own.extent)) for _ in Sums._fields]
-        for key, sums in self._totals.items():
-            if key[0] == id(parameter.untyped_storage()):
-                _, copies, view, _ = key
-                index = torch.arange(own.extent, device=parameter.device)
-                for source, copy in copies:
-                    index, sources = index.new_zeros(copy.extent), source.of(index)
-                    copy.of(index).copy_(sources)
-                for total, each in zip(totals, sums, strict=True):
-                    total.index_add_(0, view.of(index).flatten(), each.expand(view.shape).flatten().to(total))
-        return Sums(*map(own.of, totals))
+        found = [(use, sums) for (use, _), sums in self._totals.items() if use.is_of(layer)]
+        return Sums(*entry_totals(layer, found, len(Sums._fields)))

@@ -7,14 +7,13 @@ __all__ = ['merge_models']
 
 # %% ../../nbs/api/pruning/merging.ipynb #a1e93b15
 from collections.abc import Iterable, Sequence
-from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fastsparana.averaging.batchnorm import refit_spectral_norms
-from fastsparana.core.edits import Edit
+from fastsparana.core.edits import Edit, copy_of
 from fastsparana.core.members import unwrapped
 from fastsparana.pruning.scores import Score, score_entries
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers, model_of, mover
@@ -85,7 +84,7 @@ def merge_models(
     dls: Sequence[Iterable[Any]] | None = None,  # A loader for each model's score; by default a Learner's own
     loss_func: Any = None,  # The loss of a gradient score; by default each Learner's
 ) -> nn.Module:
-    "A new model that merges `models`, which are left as they are."
+    "Merge `models` of one architecture into a new model, and return it. The originals are not changed."
     check_choice("how", how, ("mean", "max"))
     if isinstance(models, nn.Module) or len(models) < 2:
         raise ValueError("merge_models needs a list of at least two models.")
@@ -100,9 +99,7 @@ def merge_models(
     scores = [list(score_entries(*each, loss_func).values()) for each in options]
     if how == "mean" and any((each < 0).any() for model_scores in scores for each in model_scores):
         raise ValueError("A weighted mean needs scores that are not negative. Change the score, or use how='max'.")
-    # Weight normalisation's hook leaves a tensor with a graph on its layer, which `deepcopy` refuses.
-    held = [each for module in modules[0].modules() for each in vars(module).values() if isinstance(each, Tensor)]
-    merged = deepcopy(modules[0], {id(each): each.detach().clone() for each in held if not each.is_leaf})
+    (merged,) = copy_of(modules[0])
     merged_layers, states = _ranked_layers(merged, modules[0]), [module.state_dict() for module in modules]
     with torch.no_grad():
         weights = {layer.parameter for layer in merged_layers}

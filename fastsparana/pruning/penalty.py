@@ -28,7 +28,7 @@ def l1_penalty(
     model: Any,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Tensor:
-    "The sum of the absolute weights that `prune` would rank, to add to a loss."
+    "Return the sum of the absolute values of the weights that `prune` could remove, as a tensor to add to a loss."
     return _absolute_sum([layer.effective() for layer in ranked_layers(model, layers, "l1_penalty", "penalise")])
 
 # %% ../../nbs/api/pruning/penalty.ipynb #daef1fff

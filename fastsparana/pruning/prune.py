@@ -7,17 +7,22 @@ __all__ = ['prune', 'hold_zeros', 'release_zeros']
 
 # %% ../../nbs/api/pruning/prune.ipynb #d0286806
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fastsparana.averaging.batchnorm import refit_spectral_norms
 from fastsparana.core.edits import Edit
+from fastsparana.core.learner.passes import to_data_device
 from fastsparana.core.optimizer_state import restart_state
-from fastsparana.pruning.ranking import ByLayer, Ranking, survivors
-from fastsparana.pruning.scores import Score, score_entries
+from fastsparana.pruning.budget import Budget, check_flops, survivors_within
+from fastsparana.pruning.calibration.oneshot import prune_calibrated
+from fastsparana.pruning.calibration.stages import calibration_batches
+from fastsparana.pruning.ranking import Ranking
+from fastsparana.pruning.removal import prune_layers, renormalise
+from fastsparana.pruning.scores import Score, is_calibrated, products_per_item, score_entries
 from fastsparana.sparse.layer_weights import LayerWeights, Target, all_layers, model_of, mover
 from fastsparana.sparse.masks import remove_mask
 from fastsparana.sparse.optimizers import editing, follow
@@ -26,26 +31,6 @@ from fastsparana.sparse.selection import Layers, Selection, Sparsity, layer_spar
 from fastsparana.sparse.surgery import keep_only, mask_weights
 
 # %% ../../nbs/api/pruning/prune.ipynb #9a4c9a8e
-def renormalise(edit: Edit, layer: LayerWeights) -> None:
-    "A spectral norm's vectors belong to the old weight, and in evaluation mode nothing else would correct them."
-    if layer.is_computed:
-        for buffer in layer.module.buffers():
-            edit.keep(buffer)
-        refit_spectral_norms(layer.module)
-
-
-def prune_layers(edit: Edit, kept: ByLayer) -> None:
-    for layer, entries in kept.items():
-        if not entries.any(1).all() and (layer.kept().any(1) & ~entries.any(1)).any():
-            warnings.warn(
-                f"Layer '{layer.name}' is left empty: with no weights, its output ignores its input. "
-                "Leave out scope='global', or lower the sparsity.",
-                stacklevel=3,
-            )
-        keep_only(edit, layer, entries)
-        renormalise(edit, layer)
-
-
 def warn_of_too_few(sign: str | None) -> None:
     warnings.warn(f"There are too few {sign} weights to reach this sparsity, so the model stays denser.", stacklevel=3)
 
@@ -97,7 +82,7 @@ def rewind(edit: Edit, model: nn.Module, state: Mapping[str, Tensor]) -> None:
 def prune(
     model: Target,  # A model or a Learner
     sparsity: Sparsity,  # Fraction of the weights to end without: in all, or for each layer as a list or by name
-    score: Score = "magnitude",  # The lowest scores go first
+    score: Score = "magnitude",  # The lowest scores go first. "wanda" and "sparsegpt" go block by block on `dl`
     scope: str | None = None,  # Rank weights in a "global", "layer" or "neuron" pool; by default the widest possible
     distribution: str = "uniform",  # "erk" gives each layer its own budget, and leaves small layers denser
     sign: str | None = None,  # Remove only "positive" or only "negative" weights
@@ -106,20 +91,33 @@ def prune(
     loss_func: Any = None,  # The loss of a gradient score; by default a Learner's
     n_batches: int | None = None,  # Read only this many batches
     rewind_to: Mapping[str, Tensor] | None = None,  # A copy of an earlier `state_dict` for the survivors to return to
+    pattern: tuple[int, int] | None = None,  # (n, m) keeps n weights in each m neighbours of a row
+    flops: float | None = None,  # Keep at most this fraction of the dense multiply-adds, as counted on a batch of `dl`
 ) -> Target:
-    "Prune `model` in place, in one shot, and return it."
-    module, ranking = model_of(model), Ranking(scope, distribution, sign)
+    "Zero the lowest-scoring weights of `model` in place, hold them at zero from then on, and return `model`."
+    module, ranking = model_of(model), Ranking(scope, distribution, sign, pattern)
+    check_flops(flops, ranking)
+    if is_calibrated(score) and model is not module:
+        to_data_device(model)  # Calibration knows a weight by its storage, which a later move would replace.
     targets = layer_sparsities(ranked_layers(model, layers, "prune", "prune", sparsity), sparsity, distribution)
     together = ranking.is_global(sparsity)
     earlier = {} if rewind_to is None else _earlier_values(module, rewind_to)
     if any(now.data_ptr() == then.data_ptr() != 0 for now, then in earlier.items()):
         raise ValueError("rewind_to holds the model's present weights. Keep deepcopy(model.state_dict()) instead.")
-    scores = score_entries(model, list(targets), score, dl, loss_func, n_batches)
-    kept, reached = survivors(module, scores, targets, ranking, together)
-    if not reached:
-        warn_of_too_few(sign)
+    if is_calibrated(score):
+        dl = calibration_batches(model, dl, n_batches)
+    elif isinstance(dl, Iterator) and flops is not None:  # It is read twice.
+        dl = list(islice(dl, n_batches))
+    budget = None if flops is None else Budget(flops, products_per_item(model, list(targets), dl, training=True))
     with editing(model) as edit:
-        prune_layers(edit, kept)
+        if is_calibrated(score):
+            reached = prune_calibrated(edit, model, targets, score == "sparsegpt", ranking, together, budget, dl)
+        else:
+            scores = score_entries(model, list(targets), score, dl, loss_func, n_batches)
+            kept, reached = survivors_within(budget, module, scores, targets, ranking, together)
+            prune_layers(edit, kept)
+        if not reached:
+            warn_of_too_few(sign)
         if rewind_to is not None:
             rewind(edit, module, rewind_to)
     return model
@@ -129,7 +127,7 @@ def hold_zeros(
     model: Target,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Target:
-    "Treat the weights that are exactly zero as pruned, except in a layer that is all zeros, as some start out."
+    "Hold the weights that are exactly zero at zero, and return `model`. A layer that is all zeros may still train."
     with editing(model) as edit:
         for layer in Selection(model, layers, "prune", embeddings=True).layers:
             nonzero = layer.entries() != 0
@@ -143,7 +141,7 @@ def release_zeros(
     model: Target,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> Target:
-    "Remove the masks of dense layers, so that pruned weights may grow again."
+    "Remove the masks of dense layers, so that pruned weights may grow again, and return `model`."
     with Edit(model_of(model)):
         for layer in Selection(model, layers, "release", embeddings=True).layers:
             if not layer.is_sparse:

@@ -13,42 +13,83 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fastsparana.core.devices import as_float64
+from fastsparana.kernels.sparse.masks import fill_outside, fill_outside_
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers
 from fastsparana.sparse.pattern import index_dtype
 from fastsparana.sparse.selection import check_choice, is_number
 
 ByLayer = dict[LayerWeights, Tensor]
 
+_SAMPLE = 2**14  # scores
+
 # %% ../../nbs/api/pruning/ranking.ipynb #bc638a81
+def _highest_of_array(scores: NDArray[Any], count: int) -> NDArray[np.bool_]:
+    "A sample brackets the threshold, so that only the few scores near it are partitioned."
+    sample = np.sort(scores[:: max(len(scores) // _SAMPLE, 1) | 1])
+    middle = len(sample) - len(sample) * count // len(scores)
+    margin = 4 * math.isqrt(min(middle, len(sample) - middle)) + 4  # four standard deviations of that rank
+    low, high = sample[np.clip([middle - margin, middle + margin], 0, len(sample) - 1)]
+    low = max(low, np.finfo(scores.dtype).min)  # The pruned weights, at minus infinity, may be most of them.
+    chosen = scores > high
+    near, missing = np.flatnonzero((scores >= low) ^ chosen), count - int(np.count_nonzero(chosen))
+    if not 0 < missing <= len(near):
+        chosen, near, missing = np.zeros_like(chosen), np.arange(len(scores)), count
+    values = scores[near]
+    threshold = np.partition(values, -missing)[-missing]
+    above = near[values > threshold]
+    chosen[above] = chosen[near[values == threshold][: missing - len(above)]] = True
+    return chosen
+
+
 def highest(scores: Tensor, count: int) -> Tensor:
     "A mask of the `count` highest of the 1-D `scores`."
     if not 0 < count < len(scores):
         return torch.full_like(scores, count > 0, dtype=torch.bool)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
     if scores.is_cpu:  # NumPy selects several times faster than torch.
-        threshold: Any = np.partition(scores.numpy(), -count)[-count].item()
-    else:
-        threshold = scores.topk(count, sorted=False).values.min()
+        return torch.from_numpy(_highest_of_array(scores.numpy(), count))
+    threshold = scores.topk(count, sorted=False).values.min()
     chosen = scores > threshold
     chosen[(scores == threshold).nonzero()[: count - int(chosen.count_nonzero()), 0]] = True
     return chosen
 
 
+def highest_along(scores: Tensor, counts: Tensor) -> Tensor:
+    "A mask of the `counts` highest `scores` along the last axis."
+    order = scores.argsort(dim=-1, descending=True, stable=True)
+    chosen = (torch.arange(order.shape[-1], device=order.device) < counts[..., None]).expand_as(order)
+    return torch.empty_like(scores, dtype=torch.bool).scatter_(-1, order, chosen)
+
+
+def _highest_in_groups(scores: Tensor, groups: Tensor, counts: Tensor) -> Tensor:
+    "For each member, a mask of the highest scores in each of its rising `groups`. Each entry has its group's count."
+    order = scores.argsort(dim=1, descending=True, stable=True)
+    order = order.gather(1, groups.gather(1, order).argsort(dim=1, stable=True))
+    chosen = torch.arange(groups.shape[1], device=groups.device) - torch.searchsorted(groups, groups) < counts
+    return torch.empty_like(chosen).scatter_(-1, order, chosen)
+
+
 def _highest_in_rows(layer: LayerWeights, scores: Tensor, counts: Tensor) -> Tensor:
     "For each member, a mask of the `counts` highest scores in each row of the layer's matrix."
     if layer.is_sparse:
-        rows, order = layer.lines(0), scores.argsort(dim=1, descending=True, stable=True)
-        order = order.gather(1, rows.gather(1, order).argsort(dim=1, stable=True))
-        chosen = torch.arange(rows.shape[1], device=rows.device) - torch.searchsorted(rows, rows) < counts.gather(
-            1, rows
-        )
-    else:
-        order = scores.view(layer.n_members, *layer.matrix_shape).argsort(dim=2, descending=True, stable=True)
-        chosen = torch.arange(order.shape[2], device=order.device) < counts[..., None]
-    return torch.empty_like(chosen).scatter_(-1, order, chosen).view_as(scores)
+        return _highest_in_groups(scores, rows := layer.lines(0), counts.gather(1, rows))
+    return highest_along(scores.view(layer.n_members, *layer.matrix_shape), counts).view_as(scores)
+
+
+def _in_pattern(layer: LayerWeights, scores: Tensor, n: int, m: int) -> Tensor:
+    "A mask of the `n` highest scores in each `m` columns of a row. A shorter last group keeps its share, rounded up."
+    width = layer.matrix_shape[1]
+    counts = -(-n * (width - torch.arange(0, width, m, device=scores.device)).clamp(max=m) // m)
+    if layer.is_sparse:
+        places = layer.lines(1) // m
+        return _highest_in_groups(scores, layer.lines(0) * len(counts) + places, counts[places])
+    rows = F.pad(scores.view(layer.n_members, *layer.matrix_shape), (0, -width % m), value=-torch.inf)
+    return highest_along(rows.unflatten(2, (-1, m)), counts).flatten(2)[..., :width].reshape(scores.shape)
 
 # %% ../../nbs/api/pruning/ranking.ipynb #4f55c8d0
 @dataclass(frozen=True)
@@ -58,13 +99,25 @@ class Ranking:
     scope: str | None = None
     distribution: str = "uniform"
     sign: str | None = None
+    pattern: tuple[int, int] | None = None
 
     def __post_init__(self) -> None:
         check_choice("scope", self.scope, (None, "global", "layer", "neuron"))
         check_choice("distribution", self.distribution, ("uniform", "erk"))
         check_choice("sign", self.sign, (None, "positive", "negative"))
+        pattern: Any = self.pattern
+        is_pair = isinstance(pattern, tuple | list) and len(pattern) == 2 and all(isinstance(n, int) for n in pattern)
+        if pattern is not None and not (is_pair and 0 < pattern[0] <= pattern[1]):
+            raise ValueError(f"pattern=(n, m) keeps n weights in each m, as in (2, 4). It cannot be {pattern!r}.")
+        if pattern is not None and (self.scope == "global" or self.distribution != "uniform" or self.sign):
+            raise ValueError("A pattern decides what each layer keeps, so leave out scope, distribution and sign.")
 
     def is_global(self, sparsity: Any) -> bool:
+        if self.pattern is not None:
+            (n, m), given = self.pattern, sparsity.values() if isinstance(sparsity, Mapping) else np.ravel(sparsity)
+            if any(abs(each - (1 - n / m)) > 0.005 for each in given):
+                raise ValueError(f"pattern={self.pattern} keeps {n} in {m}: sparsity {1 - n / m:.3g}, not {sparsity}.")
+            return False
         one_budget = is_number(sparsity) and self.distribution == "uniform"
         if self.scope == "global" and not one_budget:
             raise ValueError("scope='global' ranks all layers together, so it takes one sparsity and no distribution.")
@@ -124,7 +177,7 @@ def _reserved(layer: LayerWeights, scores: Tensor, count: int, each_neuron: bool
     return reserved
 
 
-def _floors(
+def floors(
     model: nn.Module, shares: Mapping[LayerWeights, float], ranking: Ranking, together: bool
 ) -> dict[LayerWeights, tuple[int, bool]]:
     "How many weights each layer keeps at least, and whether each of its neurons keeps one."
@@ -140,18 +193,42 @@ def _floors(
     return floors
 
 
+def untouchable(layer: LayerWeights, scores: Tensor, ranking: Ranking, floor: tuple[int, bool]) -> Tensor:
+    "The entries that stay in any case: those of the wrong sign, of a pattern or of the floor. Pruned ones score -inf."
+    before = layer.kept()
+    if ranking.pattern is not None:
+        return _in_pattern(layer, scores, *ranking.pattern) & before
+    if ranking.sign is None:
+        return _reserved(layer, scores, *floor) & before
+    protected = before & ~ranking.candidates(layer)
+    return protected | _reserved(layer, fill_outside(scores, ~protected, torch.inf), *floor) & before
+
+
 def survivors(
     model: nn.Module, scores: ByLayer, targets: Mapping[LayerWeights, float], ranking: Ranking, together: bool
 ) -> tuple[ByLayer, bool]:
     "The entries that each layer keeps, and whether there were enough candidates. What is pruned stays pruned."
+    least = floors(model, {layer: 1 - target for layer, target in targets.items()}, ranking, together)
+    return survivors_above(least, scores, targets, ranking, together)
+
+
+def survivors_above(
+    least: Mapping[LayerWeights, tuple[int, bool]],
+    scores: ByLayer,
+    targets: Mapping[LayerWeights, float],
+    ranking: Ranking,
+    together: bool,
+) -> tuple[ByLayer, bool]:
+    "As `survivors`, with the `floors` given."
     shares = {layer: 1 - target for layer, target in targets.items()}
-    before, protected, reserved, ranked = {}, {}, {}, {}
-    for layer, floor in _floors(model, shares, ranking, together).items():
-        before[layer] = layer.kept()
-        protected[layer] = before[layer] & ~ranking.candidates(layer)
-        ranked[layer] = scores[layer].where(before[layer], -torch.inf).masked_fill_(protected[layer], torch.inf)
-        reserved[layer] = _reserved(layer, ranked[layer], *floor) & before[layer]
-        ranked[layer].masked_fill_(reserved[layer], torch.inf)
+    if ranking.pattern is not None:  # A sparsity that was given rounded, as 0.33 for two in three, means the pattern's.
+        final = ranking.pattern[0] / ranking.pattern[1]
+        shares = {layer: 0.0 if share <= final + 0.005 else share for layer, share in shares.items()}
+    staying, ranked = {}, {}
+    for layer, floor in least.items():
+        ranked[layer] = fill_outside(scores[layer], layer.kept(), -torch.inf)
+        staying[layer] = untouchable(layer, ranked[layer], ranking, floor)
+        fill_outside_(ranked[layer], ~staying[layer], torch.inf)
     chosen = ranking.choose(ranked, shares, together)
-    kept = {layer: chosen[layer] & before[layer] | protected[layer] | reserved[layer] for layer in targets}
+    kept = {layer: chosen[layer] & layer.kept() | staying[layer] for layer in targets}
     return kept, ranking.sign is None or not any((kept[layer] & ~chosen[layer]).any() for layer in targets)

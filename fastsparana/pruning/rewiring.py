@@ -164,7 +164,7 @@ class RewireCallback(ScopedCallback):
 
 # %% ../../nbs/api/pruning/rewiring.ipynb #7113c8a7
 class RigLCallback(RewireCallback):
-    "Grow the weights whose gradient would be largest if the layer were dense (Evci et al., 2020)."
+    "Replace the smallest weights of sparse layers by the missing ones with the largest gradients (Evci et al., 2020)."
 
     usual_interval, grows_by_gradient = 100, True
 
@@ -180,7 +180,7 @@ class RigLCallback(RewireCallback):
 
 # %% ../../nbs/api/pruning/rewiring.ipynb #610b288c
 class SETCallback(RewireCallback):
-    "Grow weights at random: sparse evolutionary training (Mocanu et al., 2018)."
+    "Replace the smallest weights of sparse layers by new ones at random places (Mocanu et al., 2018)."
 
     usual_interval, grows_by_gradient = "epoch", False
 

@@ -17,6 +17,7 @@ from fastcore.basics import noop
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
+from fastsparana.core.devices import as_float64
 from fastsparana.core.learner.passes import Step, side_pass
 from fastsparana.core.overrides import override_attribute
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
@@ -34,16 +35,25 @@ _SCORES: dict[str, Callable[..., Tensor]] = {
     "mean_contribution": lambda weight, mean_input: (weight * mean_input).abs(),
     "abs_contribution": lambda weight, mean_abs_input: weight.abs() * mean_abs_input,
 }
+CALIBRATED = ("wanda", "sparsegpt")
 _INPUT_MEANS = ("mean_input", "mean_abs_input")
 _STATISTICS = ("name", "grad", *_INPUT_MEANS)
 
 # %% ../../nbs/api/pruning/scores.ipynb #caa57096
+def is_calibrated(score: Score) -> bool:
+    return isinstance(score, str) and score in CALIBRATED
+
+
 def score_needs(score: Score) -> set[str]:
     "The statistics that `score` asks for. It raises an error if `score` is not one."
     if isinstance(score, Mapping):
         return set()
     if not callable(score):
-        check_choice("score, if it is not a function,", score, _SCORES)
+        check_choice("score, if it is not a function,", score, (*_SCORES, *CALIBRATED))
+    if is_calibrated(score):
+        raise ValueError(
+            f"{score!r} prunes block by block in one shot: call prune(model, sparsity, {score!r}, dl=...)."
+        )
     try:
         extras = list(inspect.signature(score if callable(score) else _SCORES[score]).parameters.values())[1:]
     except ValueError:  # torch's own functions have no signature
@@ -60,14 +70,16 @@ def count_items(inputs: Any) -> int:
 
 
 @contextmanager
-def reading(target: Any, dl: Any, n_batches: int | None, purpose: str, **options: Any) -> Iterator[Iterator[Step]]:
-    "The steps of a side pass with these `options`, in full precision. `purpose` begins the error if there is none."
+def reading(
+    target: Any, dl: Any, n_batches: int | None, purpose: str | None, **options: Any
+) -> Iterator[Iterator[Step]]:
+    "Yield the steps of a side pass in full precision. If a `purpose` is named, an empty loader is an error."
 
     def at_least_one(steps: Iterator[Step]) -> Iterator[Step]:
         step = None
         for step in steps:
             yield step
-        if step is None:
+        if step is None and purpose:
             raise ValueError(f"{purpose} needs data, and the loader has no batches.")
 
     with torch.inference_mode(False), ExitStack() as stack:
@@ -85,6 +97,14 @@ def sum_inputs(
         sums = InputSums(model_of(target), layers)
         with sums.recording():
             return sums, sum(count_items(step.xb) for step in steps)
+
+
+def products_per_item(
+    target: Any, layers: Sequence[LayerWeights], dl: Any, training: bool
+) -> dict[LayerWeights, float]:
+    "How many times each layer's matrix is applied for an item of the first batch: once for each token, pixel or node."
+    sums, n_items = sum_inputs(target, layers, dl, 1, "Counting FLOPs", training)
+    return {layer: float(as_float64(sums.of(layer).products).mean().nan_to_num()) / n_items for layer in layers}
 
 
 def _input_means(target: Any, layers: Sequence[LayerWeights], dl: Any, n_batches: int | None) -> dict[str, ByLayer]:
@@ -133,8 +153,10 @@ def _checked(layer: LayerWeights, scores: Any, shape: torch.Size) -> Tensor:
 
 
 def _finite(layer: LayerWeights, entries: Tensor) -> Tensor:
-    "One member that has diverged does not stop the others. Its weights are ranked by what is left of their size."
-    usable = entries.abs().amax(1, keepdim=True).isfinite() if entries.numel() else entries.new_ones(1).bool()
+    "Make `entries` finite where one member has diverged, so that the others can still be ranked."
+    if entries.sum().isfinite():  # which needs no copy
+        return entries
+    usable = entries.isfinite().all(1, keepdim=True)
     if usable.all():
         return entries
     if not usable.any():
@@ -146,7 +168,8 @@ def _score_layer(layer: LayerWeights, score: Score, needs: set[str], statistics:
     if isinstance(score, Mapping):
         return _finite(layer, layer.entries(_checked(layer, score.get(layer.name), layer.parameter.shape)).clone())
     function = score if callable(score) else _SCORES[score]
-    weights = layer.effective().detach().clone()
+    weights = layer.effective().detach()
+    weights = weights.clone() if callable(score) else weights
     tensors = {need: statistics[need][layer] for need in needs - {"name"}}
     if layer.is_computed and "grad" in needs:  # The gradient is the parameter's, of which the weight is a multiple.
         tensors["grad"] = tensors["grad"] * (layer.parameter.detach() / weights).where(weights != 0, 1)
@@ -155,7 +178,7 @@ def _score_layer(layer: LayerWeights, score: Score, needs: set[str], statistics:
         given: dict[str, Any] = {need: each[member] for need, each in tensors.items()}
         given |= {"name": layer.name} if "name" in needs else {}
         rows.append(_checked(layer, function(weights[member], **given), weights[member].shape))
-    return _finite(layer, layer.entries(torch.stack(rows)))
+    return _finite(layer, layer.entries(torch.stack(rows) if layer.members or callable(score) else rows[0]))
 
 
 def score_entries(
@@ -185,7 +208,7 @@ def weight_scores(
     loss_func: Any = None,  # The loss of a gradient score; by default a Learner's
     n_batches: int | None = None,  # Read only this many batches
 ) -> dict[str, Tensor]:
-    "By name, the scores of each weight that `prune` would rank, shaped as it is, or as a sparse layer's `values`."
+    "Return a dictionary from each layer's name to its scores, shaped as its weight or as a sparse layer's `values`."
     scores = score_entries(
         model, ranked_layers(model, layers, "weight_scores", "score"), score, dl, loss_func, n_batches
     )

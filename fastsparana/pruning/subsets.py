@@ -35,7 +35,7 @@ from fastsparana.sparse.selection import (
 
 # %% ../../nbs/api/pruning/subsets.ipynb #c014fef6
 def _held_share(share: Any) -> Any:
-    "The sparsity, in the same form, of a mask that keeps `share`."
+    "`1 - share`, for a number, a list or a dictionary."
     if isinstance(share, Mapping):
         return {name: _held_share(each) for name, each in share.items()}
     if isinstance(share, list | tuple):
@@ -46,7 +46,7 @@ def _held_share(share: Any) -> Any:
 
 # %% ../../nbs/api/pruning/subsets.ipynb #f6d6431f
 class TrainSubsetCallback(ScopedCallback):
-    "Train only a `share` of the weights that `prune` would rank, or those of a `mask`."
+    "Train only a `share` of the weights, chosen by a score, or those that `mask` marks. All others stay as they are."
 
     order = orders.SUBSET
     _stateattrs = ("score_dl", "_holder", "_until_after_train")  # left out of exports
@@ -128,7 +128,7 @@ class TrainSubsetCallback(ScopedCallback):
         self._until_after_train.enter_context(self._holding_through_averages())
 
     def _holding_through_averages(self) -> AbstractContextManager[None]:
-        "An ensemble's members may be averaged after a step or an epoch, and even a mean of equals is rounded."
+        "Hold the other weights while an ensemble's members are averaged, since even a mean of equals is rounded."
         if self._holder is None or ensemble_of(self.learn.model) is None:
             return nullcontext()
         return self._holder.holding(everything=True)

@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit
 from fastsparana.core.weights import mask_name
+from fastsparana.kernels.sparse.masks import fill_outside
 from fastsparana.sparse.optimizers import enforce
 
 _KEPT_ZEROS = "fastsparana_kept_zeros_v2"
@@ -72,7 +73,7 @@ def _masked_gradient(owner: "weakref.ref[_MaskedParameters]", key: str, grad: Te
     table = owner()
     if table is None or grad is None or (mask := table.mask(key, grad.shape)) is None:
         return grad
-    return grad * mask if grad.is_sparse else grad.where(mask, 0)
+    return grad * mask if grad.is_sparse else fill_outside(grad, mask)
 
 # %% ../../nbs/api/sparse/masks.ipynb #c7b55819
 def _masked_names(layer: nn.Module) -> list[str]:

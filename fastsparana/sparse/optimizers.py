@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastsparana.core.edits import Edit
 from fastsparana.core.optimizer_state import drop_misfits, optimized_parameters, state_table
+from fastsparana.kernels.sparse.masks import fill_outside_
 
 # Takes an optimizer and a parameter of it. It must not hold the parameter, which would then never be freed.
 Change = Callable[[Any, Tensor], None]
@@ -32,6 +33,10 @@ class Masks(Protocol):
 _waiting = WeakIdKeyDictionary()  # for each parameter that was ever edited, the changes that no optimizer has taken
 _up_to_date: WeakKeyDictionary[Any, object] = WeakKeyDictionary()  # optimizers, with the state that they had then
 _masks: WeakValueDictionary[int, Masks] = WeakValueDictionary()
+_steps_since_edit: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+
+_SQUARES = ("sqr_avg", "exp_avg_sq", "square_avg")  # fastai's and torch's names for a second moment
+_TINY_SQUARE, _LIFT_EVERY = 1e-24, 100  # Its root is far below any epsilon, and it is renewed before it is denormal.
 
 # %% ../../nbs/api/sparse/optimizers.ipynb #d9926b82
 def catch_up(opt: Any) -> None:
@@ -47,12 +52,22 @@ def catch_up(opt: Any) -> None:
     _up_to_date[opt] = state_table(opt)
 
 
+def _lift_squares(opt: Any, parameter: Tensor, mask: Tensor) -> None:
+    "Intel's square root is 25 times as slow on zeros. A pruned weight's step is zero whatever its second moment is."
+    for name, moment in state_table(opt).get(parameter, {}).items():
+        if name in _SQUARES and moment.is_cpu and moment.shape == mask.shape:
+            fill_outside_(moment.detach(), mask, _TINY_SQUARE)
+
+
 def _zero_pruned(opt: Any) -> None:
     # A masked gradient is not enough: old momentum moves a weight too, and Muon mixes the entries of a matrix.
     if _masks:
-        own = set(optimized_parameters(opt))
+        own, steps = set(optimized_parameters(opt)), _steps_since_edit.get(opt, 0)
+        _steps_since_edit[opt] = steps + 1
         for parameter, mask in (pair for each in list(_masks.values()) for pair in each.masked() if pair[0] in own):
-            torch.where(mask, parameter.detach(), parameter.new_zeros(()), out=parameter.detach())
+            fill_outside_(parameter.detach(), mask)
+            if steps % _LIFT_EVERY == 0:
+                _lift_squares(opt, parameter, mask)
 
 
 @cache
@@ -97,6 +112,7 @@ def follow(edit: Edit, parameter: Tensor, change: Change | None) -> None:
     "Apply `change` to the edit's optimizers, or leave it for a bare model's. None says that no state carries over."
     _hook_steps()
     _up_to_date.clear()
+    _steps_since_edit.clear()
     waiting = _waiting.setdefault(parameter, [])
     edit.cover(waiting)
     if change is None:

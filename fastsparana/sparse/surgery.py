@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from fastsparana.core import torch_internals
 from fastsparana.core.edits import Edit, rebind
 from fastsparana.core.optimizer_state import map_state
+from fastsparana.kernels.sparse.masks import fill_outside, fill_outside_
 from fastsparana.sparse.layer_weights import LayerWeights, Transform, mover
 from fastsparana.sparse.layers import SparseLayer, dense_weight
 from fastsparana.sparse.masks import remove_mask, set_mask
@@ -37,7 +38,7 @@ def transform_parameter(edit: Edit, parameter: Tensor, transform: Transform) -> 
 
 def _zero_state(reference: "weakref.ref[Tensor]", opt: Any, parameter: Tensor) -> None:
     if (mask := reference()) is not None:  # A mask that was replaced before any step is not kept alive for this.
-        map_state(opt, parameter, mask.shape, lambda tensor: tensor.where(mask.to(tensor.device), 0))
+        map_state(opt, parameter, mask.shape, lambda tensor: fill_outside(tensor, mask.to(tensor.device)))
 
 
 def mask_weights(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
@@ -49,18 +50,18 @@ def mask_weights(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
 
 def zero_outside(edit: Edit, layer: LayerWeights, mask: Tensor) -> None:
     "Zero a layer's weights and gradient where `mask` is false. The other weights keep their values."
-    parameter, pruned = layer.parameter, ~mask
+    parameter = layer.parameter
     old = edit.keep(parameter)
-    parameter.detach().masked_fill_(pruned, 0)
+    fill_outside_(parameter.detach(), mask)
     if parameter.grad is not None:
-        parameter.grad = parameter.grad * mask if parameter.grad.is_sparse else parameter.grad.masked_fill(pruned, 0)
+        parameter.grad = parameter.grad * mask if parameter.grad.is_sparse else fill_outside(parameter.grad, mask)
     if layer.gain_name is not None:
         # Weight normalisation would stretch the weights that are left to the old length.
         gain, shrinkage = getattr(layer.holder, layer.gain_name), layer.lengths(parameter.detach()) / layer.lengths(old)
         edit.write(gain, gain * shrinkage.nan_to_num(1).view_as(gain))
     if isinstance(copy := vars(layer.module).get(layer.attribute), Tensor) and copy.shape == mask.shape:
         # A hook renews this copy only at the next forward pass.
-        setattr(layer.module, layer.attribute, copy.detach().masked_fill(pruned.to(copy.device), 0))
+        setattr(layer.module, layer.attribute, fill_outside(copy.detach(), mask.to(copy.device)))
 
 # %% ../../nbs/api/sparse/surgery.ipynb #2d39c002
 def _padded(layer: LayerWeights, positions: Sequence[Tensor]) -> tuple[Tensor, Tensor | None]:

@@ -49,6 +49,8 @@ RUNS = {
     "subset": (mlp, partial(fs.TrainSubsetCallback, 0.3, "gradient")),
     "sparse subset": (sparse_mlp, partial(fs.TrainSubsetCallback, 0.3)),
     "l1": (mlp, partial(fs.L1Callback, 1e-3)),
+    "pattern": (convnet, partial(fs.PruneCallback, 0.5, pattern=(2, 4), rounds=2)),
+    "flops": (convnet, partial(fs.PruneCallback, 0.5, flops=0.3, rounds=2)),
 }
 
 
@@ -73,6 +75,52 @@ def test_scores_match_the_cpu(build, score, device):
     assert_close({name: each.cpu() for name, each in there.items()}, here, rtol=1e-2, atol=1e-6)
 
 
+ONE_SHOT = {
+    "wanda": (Sequences, {"score": "wanda"}),
+    "sparsegpt": (Sequences, {"score": "sparsegpt", "sparsity": 0.7}),
+    "pattern": (convnet, {"score": "sparsegpt", "pattern": (2, 4)}),
+    "flops": (convnet, {"score": "sparsegpt", "flops": 0.3}),
+    "sparse": (sparse_mlp, {"score": "sparsegpt", "sparsity": 0.8}),
+}
+
+
+@pytest.mark.without_float64
+@pytest.mark.parametrize("name", ONE_SHOT)
+def test_one_shot_pruning_matches_the_cpu(name, device):
+    build, options = ONE_SHOT[name]
+    learners = on_both(build, device)
+    for learn in learners:
+        fs.prune(learn, **{"sparsity": 0.5, **options}).fit(1, 0.05)
+    assert all(each.device == device for each in (*learners[0].model.parameters(), *learners[0].model.buffers()))
+    assert_close(*map(dense_weights, learners), **CLOSE)
+
+
+def test_calibration_ignores_fp16_and_takes_batches_from_the_cpu(device):
+    half, full = on_both(mlp, device)
+    bare = fs.prune(deepcopy(full.model).to(device), 0.5, "sparsegpt", dl=full.dls.train)
+    for learn in (half.to_fp16(), full):
+        fs.prune(learn, 0.5, "sparsegpt")
+    assert_close([dense_weights(half), dense_weights(bare)], [dense_weights(full)] * 2, **CLOSE)
+
+
+@pytest.mark.parametrize("fp16", [pytest.param(False, marks=pytest.mark.without_float64), True])
+@pytest.mark.parametrize("cache", [False, True])
+def test_a_teacher_on_the_cpu_follows_its_student(cache, fp16, device):
+    teacher, learners = mlp(1), on_both(mlp, device)
+    if fp16:
+        learners[0].to_fp16(init_scale=8.0)
+    for learn in learners:
+        learn.fit(2, 0.02, cbs=fs.DistillCallback(deepcopy(teacher), layers="2", cache=cache))
+    assert_close(*map(dense_weights, learners), **({"rtol": 0, "atol": 2e-3} if fp16 else CLOSE))
+
+
+@pytest.mark.without_float64
+def test_the_tradeoff_matches_the_cpu(device):
+    there, here = (fs.sparsity_tradeoff(each, [0.5], "wanda", "valid_loss") for each in on_both(mlp, device))
+    for column in ("valid_loss", "model_sparsity", "megabytes"):
+        assert there[column].tolist() == pytest.approx(here[column].tolist(), rel=1e-3)
+
+
 def test_a_pruned_recurrent_model_trains_with_its_zeros(device):
     learn = learner(Sequences(), device)
     learn.fit(1, cbs=fs.PruneCallback(0.5, "gradient", scope="layer", rounds=2))
@@ -93,6 +141,7 @@ def test_a_pruned_recurrent_model_trains_with_its_zeros(device):
         (mlp, fs.TrainSubsetCallback),
         (sparse_mlp, fs.TrainSubsetCallback),
         (mlp, fs.L1Callback),
+        (mlp, lambda: fs.DistillCallback(mlp(), layers="2")),
     ],
 )
 def test_a_step_between_rounds_waits_no_more_than_a_plain_one(build, callback, device, count_waits):

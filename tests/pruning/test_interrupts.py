@@ -80,7 +80,7 @@ EDITS = {
     "prune": (deepcopy, lambda learn: fs.prune(learn, 0.5, rewind_to=doubled(learn.model))),
     "prune sparse": (sparse, lambda learn: fs.prune(learn, 0.8)),
     "sparsify": (deepcopy, sparse),
-    "to_sparse": (pruned, fs.to_sparse),
+    "to_sparse": (pruned, lambda learn: fs.to_sparse(learn, min_sparsity=0.7)),
     "to_dense": (sparse, partial(fs.to_dense, keep_pruned=True)),
     "release": (pruned, fs.release_zeros),
     "neurons": (pruned, fs.remove_dead_neurons),

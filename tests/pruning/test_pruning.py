@@ -22,6 +22,7 @@ from tests.pruning.cases import (
     OPTIMIZERS,
     assert_same_state,
     convnet,
+    data,
     learner,
     mlp,
     nonzeros,
@@ -182,6 +183,16 @@ def test_the_log_follows_the_schedule(schedule, ramp):
     expected = [0, *(0.8 * ramp(i / 4) for i in range(1, 5)), 0.8]
     assert learn.recorder.metric_names[-2] == "sparsity"
     assert [row[-1] for row in learn.recorder.values] == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("width", "batches", "rounds", "expected"), [(20, 100, None, 100), (5000, 100, None, 5), (5000, 20, 10, 10)]
+)
+def test_the_default_rounds_of_a_large_model_are_spaced(width, batches, rounds, expected):
+    learn, seen = learner(nn.Sequential(nn.Linear(12, width), nn.Linear(width, 3)), 2, data(2 * batches)), []
+    watch = Callback(before_batch=lambda _: seen.append(sum(nonzeros(learn.model))))
+    learn.fit(1, cbs=[PruneCallback(0.8, schedule=SchedLin, start=0, end=1, rounds=rounds), watch])
+    assert len(set(seen)) == expected + 1 and seen[-1] == 3 * width
 
 
 @pytest.mark.parametrize("score", ["magnitude", "gradient"])

@@ -17,15 +17,17 @@ from torch import Tensor, nn
 
 from fastsparana.core.edits import Edit
 from fastsparana.core.learner.passes import side_scores, to_data_device
-from fastsparana.pruning.prune import renormalise
+from fastsparana.pruning.calibration.oneshot import prune_calibrated
+from fastsparana.pruning.calibration.stages import calibration_batches
 from fastsparana.pruning.ranking import Ranking, survivors
-from fastsparana.pruning.scores import Score, score_entries
+from fastsparana.pruning.removal import renormalise
+from fastsparana.pruning.scores import Score, is_calibrated, score_entries
 from fastsparana.sparse.layer_weights import LayerWeights
 from fastsparana.sparse.selection import Layers, Selection, check_count, check_sparsity, layer_sparsities, ranked_layers
 from fastsparana.sparse.surgery import zero_outside
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #c0037bbb
-def _axes(given: Any, count: int, size: tuple[float, float]) -> list[Any]:
+def some_axes(given: Any, count: int, size: tuple[float, float]) -> list[Any]:
     "`count` axes: those `given`, or a new grid of them, each of `size`."
     import matplotlib.pyplot as plt
 
@@ -62,7 +64,7 @@ def plot_pattern(
     max_pixels: int = 1024,  # A longer side is pooled, and then shows the share of the weights that are there
     ax: Any = None,  # A matplotlib axis; by default a new figure's
 ) -> Any:
-    "Where a layer's weights are, with a row for each output."
+    "Draw which of a layer's weights are left, with a row for each output, and return the axes."
     check_count("max_pixels", max_pixels)
     found = _first_layer(model, layer, member)
     (n_rows, n_columns), positions = found.matrix_shape, found.positions_of(found.present())[member].cpu()
@@ -70,7 +72,7 @@ def plot_pattern(
     areas = rows.bincount()[:, None] * columns.bincount()
     pixels = rows[positions // n_columns] * areas.shape[1] + columns[positions % n_columns]
     image = pixels.bincount(minlength=areas.numel()).view_as(areas) / areas
-    (ax,) = _axes(ax, 1, (6, 3))
+    (ax,) = some_axes(ax, 1, (6, 3))
     ax.imshow(image.numpy(), cmap="Greys", vmin=0, aspect="auto", extent=(0, n_columns, n_rows, 0))
     ax.set(xlabel="input", ylabel="output", title=f"{_title(found)}: {1 - len(positions) / found.size:.1%} sparse")
     return ax
@@ -84,7 +86,7 @@ def plot_inputs(
     member: int = 0,  # Which member of an ensemble
     ax: Any = None,  # A matplotlib axis; by default a new figure's
 ) -> Any:
-    "How many weights read each input of a layer, as an image summed over channels. A convolution shows its window."
+    "Draw how many weights read each input of a layer, or each place of a convolution's window, and return the axes."
     found = _first_layer(model, layer, member)
     n_columns, present = found.matrix_shape[1], found.present()
     if shape is None:
@@ -94,7 +96,7 @@ def plot_inputs(
         raise ValueError(f"The layer's {n_columns} inputs are not an image of shape {tuple(shape)}. Pass shape=.")
     sizes = found.entries(found.effective().detach()).abs().float() * present if weighted else present
     totals = found.totals(sizes, 1)[member].cpu()
-    (ax,) = _axes(ax, 1, (4, 3.2))
+    (ax,) = some_axes(ax, 1, (4, 3.2))
     image = ax.imshow(totals.view(-1, *shape[-2:]).sum(0).numpy(), vmin=0)
     ax.figure.colorbar(image, ax=ax, label="sum of |weight|" if weighted else "weights")
     ax.set(title=f"Inputs of {_title(found)}", xticks=[], yticks=[])
@@ -102,7 +104,7 @@ def plot_inputs(
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #b0890b34
 def _histograms(values: Mapping[LayerWeights, Tensor], label: str, bins: int, axes: Any) -> list[Any]:
-    axes = _axes(axes, len(values), (3, 2.4))
+    axes = some_axes(axes, len(values), (3, 2.4))
     for ax, (layer, entries) in zip(axes, values.items(), strict=True):
         ax.hist(entries[layer.present()].float().cpu().numpy(), bins=bins)
         ax.set(title=_title(layer), xlabel=as_text(label))
@@ -120,7 +122,7 @@ def plot_weights(
     bins: int = 60,  # Bars in each histogram
     axes: Any = None,  # A matplotlib axis for each layer; by default a new figure's
 ) -> list[Any]:
-    "A histogram of the weights that each layer has left."
+    "Draw a histogram of the weights that each layer has left, and return the axes."
     found = Selection(model, layers, "plot").layers
     return _histograms({layer: layer.entries(layer.effective().detach()) for layer in found}, "weight", bins, axes)
 
@@ -133,12 +135,20 @@ def plot_scores(
     bins: int = 60,  # Bars in each histogram
     axes: Any = None,  # A matplotlib axis for each layer; by default a new figure's
 ) -> list[Any]:
-    "A histogram of the scores of the weights that each layer has left."
+    "Draw a histogram of the scores of the weights that each layer has left, and return the axes."
     scores = score_entries(model, Selection(model, layers, "plot").layers, score, dl)
     return _histograms(scores, _label(score), bins, axes)
 
 # %% ../../../nbs/api/pruning/analysis/plots.ipynb #58ed4543
-def _metric_name(learn: Any, metric: str | None) -> str:
+def against_sparsity(ax: Any, values: pd.Series, **style: Any) -> None:
+    "Draw `values`, whose index is the sparsity, on a scale that spreads out its high end."
+    ax.semilogx(1 / (1 - values.index), values, marker="o", **style)
+    ax.set_xticks(1 / (1 - values.index), [f"{100 * each:g}%" for each in values.index])
+    ax.set_xticks([], minor=True)
+    ax.set_xlabel("sparsity")
+
+
+def metric_name(learn: Any, metric: str | None) -> str:
     names = ["valid_loss", *(each.name for each in learn.metrics)]
     name = names[min(1, len(names) - 1)] if metric is None else metric
     if name not in names:
@@ -156,21 +166,24 @@ def sparsity_curve(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     n_batches: int | None = None,  # Read only this many training batches for a score
 ) -> pd.DataFrame:
-    "The validation metric after one-shot pruning, with a row for each sparsity and a column for each score."
+    "Return a table of the validation metric after pruning, with a row for each sparsity and a column for each score."
     check_sparsity(sparsities)
-    name, ranking = _metric_name(learn, metric), Ranking(scope, distribution)
+    name, ranking = metric_name(learn, metric), Ranking(scope, distribution)
     found, results = ranked_layers(learn, layers, "sparsity_curve", "prune"), []
     to_data_device(learn)
     scores = list(scores) if isinstance(scores, list | tuple) else [scores]  # type: ignore[list-item]
     for score in scores:
-        entries, values = score_entries(learn, found, score, n_batches=n_batches), []
+        batches = calibration_batches(learn, None, n_batches) if is_calibrated(score) else None
+        entries, values = {} if batches else score_entries(learn, found, score, n_batches=n_batches), []
         for sparsity in sparsities:
-            targets = layer_sparsities(found, sparsity, distribution)
-            kept, _ = survivors(learn.model, entries, targets, ranking, ranking.is_global(sparsity))
+            targets, together = layer_sparsities(found, sparsity, distribution), ranking.is_global(sparsity)
             with Edit(learn.model) as edit:
-                for layer, own in kept.items():
-                    zero_outside(edit, layer, layer.shaped(own))
-                    renormalise(edit, layer)
+                if batches:
+                    prune_calibrated(edit, learn, targets, score == "sparsegpt", ranking, together, None, batches)
+                else:
+                    for layer, own in survivors(learn.model, entries, targets, ranking, together)[0].items():
+                        zero_outside(edit, layer, layer.shaped(own))
+                        renormalise(edit, layer)
                 values.append(float(side_scores(learn)[name]))
                 edit.undo()
         results.append(values)
@@ -182,13 +195,11 @@ def plot_sparsity_curve(
     curve: Any,  # The result of `sparsity_curve`, or a Learner to call it on
     ax: Any = None,  # A matplotlib axis; by default a new figure's
 ) -> Any:
-    "A line for each score, with sparsity on a scale that spreads out its high end."
+    "Plot the table of `sparsity_curve` with a line for each score, and return the axes."
     curve = curve if isinstance(curve, pd.DataFrame) else sparsity_curve(curve)
-    (ax,) = _axes(ax, 1, (6, 3.4))
+    (ax,) = some_axes(ax, 1, (6, 3.4))
     for name, values in curve.items():
-        ax.semilogx(1 / (1 - curve.index), values, marker="o", label=as_text(str(name)))
-    ax.set_xticks(1 / (1 - curve.index), [f"{100 * each:g}%" for each in curve.index])
-    ax.set_xticks([], minor=True)
-    ax.set(xlabel="sparsity", ylabel=as_text(curve.columns.name or ""))
+        against_sparsity(ax, values, label=as_text(str(name)))
+    ax.set_ylabel(as_text(curve.columns.name or ""))
     ax.legend()
     return ax

@@ -28,7 +28,7 @@ from fastsparana.sparse.selection import Layers, Selection, check_count, find_mo
 
 # %% ../../../nbs/api/pruning/analysis/separation.ipynb #c7094a9a
 class _PairSums:
-    "What the distances between all pairs of one layer's outputs need."
+    "Running sums from which the mean distances between one layer's outputs follow."
 
     def __init__(self) -> None:
         self.vectors: dict[int, Tensor] = {}
@@ -75,7 +75,7 @@ def class_separation(
     layers: Layers = None,  # Any modules, or their names; by default those that `prune` would thin
     n_batches: int | None = None,  # Read only this many batches
 ) -> pd.DataFrame:
-    "The mean cosine distance `within` and `between` classes, and their difference, for each layer's output."
+    "Return a table of the mean cosine distances `within` and `between` classes, with a row for each layer's output."
     module = model_of(model)
     modules = _named_modules(module, layers)
     outputs: dict[tuple[str, int], list[Any]] = defaultdict(list)
@@ -138,7 +138,7 @@ class SeparationCallback(ScopedCallback):
 
     @property
     def history(self) -> pd.DataFrame:
-        "The records so far, by the number of epochs trained and by layer. Later fits add to them."
+        "Return the records so far as a table, indexed by the number of epochs trained and by layer."
         if not self.tables:
             raise ValueError("There is no record yet: fit with this callback first.")
         return pd.concat(self.tables, keys=range(len(self.tables)), names=["epoch"])

@@ -14,9 +14,8 @@ import torch
 from fastai.learner import Metric
 from torch import nn
 
-from fastsparana.core.devices import as_float64
 from fastsparana.pruning.neurons import connected, narrowable_layers
-from fastsparana.pruning.scores import sum_inputs
+from fastsparana.pruning.scores import products_per_item
 from fastsparana.sparse.layer_weights import LayerWeights, model_of
 from fastsparana.sparse.selection import Layers, Selection, reusable
 
@@ -30,6 +29,11 @@ def _sparsity(chosen: Selection) -> float:
     return 1 - (sum(map(_count, chosen.layers)) + unknown) / max(sum(each.size for each in chosen.layers) + unknown, 1)
 
 
+def as_batch(inputs: Any) -> Any:
+    "A tensor, a tuple of arguments or a dictionary of them, as a batch with no target."
+    return inputs if isinstance(inputs, Mapping) else (*(inputs if isinstance(inputs, tuple) else (inputs,)), None)
+
+
 def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> dict[LayerWeights, float]:
     "How many times each layer's matrix is applied for one item: once for each token, pixel or node."
     model = model_of(target)
@@ -38,17 +42,15 @@ def _products_per_item(target: Any, layers: list[LayerWeights], inputs: Any) -> 
     if inputs is None:
         dl = next((dl for dl in reversed(target.dls.loaders) if len(dl)), ())
     else:
-        arguments = inputs if isinstance(inputs, tuple) else (inputs,)
-        target, dl = model, [inputs if isinstance(inputs, Mapping) else (*arguments, None)]
-    sums, n_items = sum_inputs(target, layers, dl, 1, "Counting FLOPs", training=False)
-    return {layer: float(as_float64(sums.of(layer).products).mean().nan_to_num()) / n_items for layer in layers}
+        target, dl = model, [as_batch(inputs)]
+    return products_per_item(target, layers, dl, training=False)
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #1b9f86e5
 def model_sparsity(
     model: Any,  # A model or a Learner
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> float:
-    "The fraction of all weights that are pruned, zero or not stored. Embeddings count, and unknown matrices as dense."
+    "Return the fraction of the weights, embeddings included, that are pruned or zero. Unknown matrices count as dense."
     return _sparsity(Selection(model, layers, "measure", embeddings=True))
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #e0f1f699
@@ -57,7 +59,7 @@ def layer_table(
     inputs: Any = None,  # A batch, or the model's inputs as a tuple or dictionary, to count FLOPs on; by default a Learner's
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
 ) -> pd.DataFrame:
-    "A row for each weight, and one for their total."
+    "Return a table of sizes, sparsities and arithmetic, with a row for each weight matrix and one for their total."
     chosen = Selection(model, layers, "measure", embeddings=True)
     products = _products_per_item(model, chosen.layers, inputs)
     readers = {each.before.module: each.after for each in narrowable_layers(model_of(model))}
@@ -92,7 +94,7 @@ def layer_table(
 
 # %% ../../../nbs/api/pruning/analysis/statistics.ipynb #afd0f488
 class SparsityMetric(Metric):
-    "A `sparsity` column for the training log."
+    "Report `model_sparsity` as a `sparsity` column of the training log."
 
     name = "sparsity"
 
