@@ -19,6 +19,7 @@ import warnings
 from copy import deepcopy
 from pathlib import Path
 
+import numpy as np
 import torch
 from harness import data_file, hardware, print_table
 from torch import nn
@@ -46,7 +47,8 @@ def medians(contenders, rounds, calls):
 
 def thin(weights, sparsity):
     for weight in weights:
-        weight.mul_(weight.abs() > weight.abs().flatten().kthvalue(round(sparsity * weight.numel())).values)
+        sizes, gone = weight.abs(), round(sparsity * weight.numel())
+        weight.mul_(sizes > float(np.partition(sizes.numpy(), gone - 1, axis=None)[gone - 1]))
 
 
 def matrices(module):

@@ -54,6 +54,11 @@ def joined(builder: Any, vectors: list[Any]) -> Any:
     return vectors[0]
 
 
+def opaque(builder: Any, pointer: Any) -> Any:
+    """`pointer`, worked out once for all the loads from it, since an indexed operand costs x86 an extra step."""
+    return builder.asm(ir.FunctionType(pointer.type, [pointer.type]), "", "=r,0", [pointer], side_effect=False)
+
+
 def _vector_pointer(builder: Any, pointer: Any, index: Any, width: int) -> Any:
     return builder.bitcast(builder.gep(pointer, [index]), ir.VectorType(_FLOAT, width).as_pointer())
 
@@ -93,12 +98,10 @@ def load(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def load_line(typing: Any, pointer: Any, index: Any, width: Any) -> Any:
-    """`load` for many registers. Their address is worked out once, since an indexed operand costs x86 an extra step."""
+    """`load` for many registers."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        line = builder.gep(args[0], [args[1]])
-        opaque = builder.asm(ir.FunctionType(line.type, [line.type]), "", "=r,0", [line], side_effect=False)
-        return _load(builder, opaque, _INT64(0), width.literal_value)
+        return _load(builder, opaque(builder, builder.gep(args[0], [args[1]])), _INT64(0), width.literal_value)
 
     return Vector(width.literal_value)(pointer, types.int64, width), generate
 
@@ -194,16 +197,22 @@ def _interleave(builder: Any, a: Any, b: Any, block: int, group: int) -> list[An
     return [shuffled(builder, a, b, (each + shift for each in lanes)) for shift in (0, group // 2)]
 
 
+def transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """The columns of `LANES` `rows` of `LANES` floats."""
+    rows = list(rows)
+    for distance, *pieces in _TRANSPOSE_STAGES:
+        for i in (i for i in range(LANES) if not i & distance):
+            rows[i], rows[i + distance] = _interleave(builder, rows[i], rows[i + distance], *pieces)
+    return rows
+
+
 @intrinsic
 def transpose_square(typing: Any, source: Any, source_pitch: Any, target: Any, target_pitch: Any) -> Any:
     """Transpose `LANES` rows of `LANES` floats through registers."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
         rows = [_load(builder, args[0], builder.mul(args[1], _INT64(i)), LANES) for i in range(LANES)]
-        for distance, *pieces in _TRANSPOSE_STAGES:
-            for i in (i for i in range(LANES) if not i & distance):
-                rows[i], rows[i + distance] = _interleave(builder, rows[i], rows[i + distance], *pieces)
-        for i, row in enumerate(rows):
+        for i, row in enumerate(transposed(builder, rows)):
             builder.store(row, _vector_pointer(builder, args[2], builder.mul(args[3], _INT64(i)), LANES), align=4)
 
     return types.void(source, types.int64, target, types.int64), generate

@@ -213,6 +213,11 @@ def sparse_conv2d(
     "The convolution of the images `x` with a CSR matrix. `window` is kernel size, stride, padding and dilation, in pairs."
     if has_torch_function_variadic(x, values, bias):
         return handle_torch_function(sparse_conv2d, (x, values, bias), x, values, crow, col, bias, window)
-    if window[:2] == (1, 1) and window[4:6] == (0, 0) and x.stride(1) == 1 and x.shape[1] > 1:
-        return sparse_linear(x.movedim(1, 3)[:, :: window[2], :: window[3]], values, crow, col, bias).movedim(3, 1)
+    if x.stride(1) == 1 and x.shape[1] > 1:
+        if window[:2] == (1, 1) and window[4:6] == (0, 0):
+            return sparse_linear(x.movedim(1, 3)[:, :: window[2], :: window[3]], values, crow, col, bias).movedim(3, 1)
+        if is_plain_inference(x, values, bias):
+            y = backends.direct_conv2d(x, values, crow, col, bias, window)
+            if y is not None:
+                return y
     return _product(_in_compute_type(x, values), values, crow, col, bias, window)

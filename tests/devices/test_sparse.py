@@ -5,9 +5,11 @@ from copy import deepcopy
 import pytest
 import torch
 from fastai.learner import load_learner
+from torch import nn
 from torch.testing import assert_close
 
-from fastsparana.all import SparseLinear, WeightPatch, prune, sparsify, to_dense, to_sparse
+from fastsparana.all import SparseLinear, WeightPatch, load_sparse, prune, save_sparse, sparsify, to_dense, to_sparse
+from fastsparana.kernels.sparse import column_orders
 from tests.devices.small_learners import convnet, dense_weights, learner, mlp, waits_of_a_step
 from tests.pruning.cases import OPTIMIZERS
 
@@ -87,6 +89,51 @@ def test_a_patch_from_the_device_applies_on_both(device):
     WeightPatch(base, learn).save("task.patch")
     for model in (deepcopy(base), deepcopy(base).to(device)):
         assert_close(dense_weights(WeightPatch.load("task.patch").apply(model)), dense_weights(learn), rtol=0, atol=0)
+
+
+STORAGES = {
+    "bitmap": lambda: (to_sparse(SparseLinear(37, 9, 0.5)), torch.randn(5, 37)),
+    "int8": lambda: (to_sparse(SparseLinear(37, 9, 0.5), int8=True), torch.randn(5, 37)),
+    "embedding": lambda: (to_sparse(prune(nn.Embedding(9, 37), 0.6, layers=[""])), torch.randint(9, (5, 3))),
+    "conv1d": lambda: (to_sparse(prune(nn.Conv1d(4, 6, 3), 0.6, layers=[""]), 0), torch.randn(5, 4, 9)),
+}
+
+
+@pytest.mark.without_float64
+@pytest.mark.parametrize("storage", STORAGES)
+def test_each_storage_matches_the_cpu_and_never_waits(storage, device, count_waits):
+    def output_and_gradients(layer, x):
+        y = layer(x.requires_grad_(x.is_floating_point()))
+        return y, *torch.autograd.grad(y.square().sum(), [t for t in (x, *layer.parameters()) if t.requires_grad])
+
+    layer, x = STORAGES[storage]()
+    assert layer.has_bitmap == (storage != "conv1d")
+    moved = deepcopy(layer).to(device), x.to(device)
+    assert_close(output_and_gradients(*moved), output_and_gradients(layer, x), check_device=False, **CLOSE)
+    assert count_waits(lambda: output_and_gradients(*moved)) == 0
+
+
+@pytest.mark.without_float64
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_file_is_written_from_the_device_and_loads_onto_it(storage, device):
+    layer, x = STORAGES[storage]()
+    save_sparse(deepcopy(layer).to(device), "layer.safetensors")
+    for fresh in (layer.to_dense().to(device), layer.to_dense().to("meta")):
+        assert_close(load_sparse(fresh, "layer.safetensors", device)(x.to(device)).cpu(), layer(x), **CLOSE)
+
+
+def test_int8_is_rounded_on_the_device_as_on_the_cpu(device):
+    layer = SparseLinear(37, 9, 0.5)
+    rounded = [to_sparse(deepcopy(layer).to(place), int8=True).state_dict() for place in (device, "cpu")]
+    assert_close(*rounded, check_device=False)
+
+
+def test_the_columns_of_a_bitmap_are_sorted_once(device, monkeypatch):
+    layer, sorts, sort = STORAGES["bitmap"]()[0].to(device), [], column_orders._sort
+    monkeypatch.setattr(column_orders, "_sort", lambda *args: sorts.append(args) or sort(*args))
+    for col in (layer.col_indices, layer.col_indices):
+        column_orders.column_order(col, col, layer.in_features)
+    assert len(sorts) == 1
 
 
 def test_the_weight_and_a_sparse_input(device):

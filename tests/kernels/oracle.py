@@ -63,6 +63,15 @@ def assert_inference_matches(layer, storage, batch_sizes):
         assert_near(layer(x), dense(x.double()))
 
 
+@torch.no_grad()
+def assert_patches_match(layer, shape):
+    """Compare a convolution's inference on channels-last images of `shape`: their number, height and width."""
+    x = torch.randn(*shape, layer.in_channels).movedim(3, 1)
+    y = layer(x)
+    assert y.stride(1) == 1, "the kernel for patches did not run"
+    assert_near(y, layer.to_dense().double()(x.double()))
+
+
 def stored_entries(layer, dense):
     rows = torch.arange(layer.matrix_shape[0]).repeat_interleave(layer.crow_indices.diff().cpu())
     return dense.flatten(1)[rows, layer.col_indices.cpu()]

@@ -128,13 +128,15 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
 def test_narrow_vectors():
     source = """
         from fastsparana.kernels.vectors import LANES
-        from tests.kernels.oracle import assert_inference_matches, assert_matches_oracle, conv_case, linear_case
+        from fastsparana.sparse.layers import SparseConv2d
+        from tests.kernels.oracle import *
         assert LANES == 8
         for seed in range(25):
             assert_matches_oracle(*linear_case(seed))
             assert_matches_oracle(*conv_case(seed))
             assert_inference_matches(linear_case(seed)[0], "bitmap", (1, 7, 30))
             assert_inference_matches(linear_case(seed)[0], "int8", (2, 30))
+        assert_patches_match(SparseConv2d(21, 19, 3, 0.7, padding=1), (3, 9, 12))
     """
     run_python(source, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 

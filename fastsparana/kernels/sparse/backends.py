@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import plain
+from .column_orders import made_from
 from .planes import output_size
 from .triton_support import triton_works
 
@@ -134,6 +135,22 @@ def direct_linear(
     return None
 
 
+def direct_conv2d(
+    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: tuple[int, ...]
+) -> Tensor | None:
+    """The convolution of channels-last images, if a CPU kernel can take the tensors as they are, or else None."""
+    check_operands(x, values, crow, col, bias, window)
+    floats = (x.movedim(1, 3), values) if bias is None else (x.movedim(1, 3), values, bias)
+    if (
+        x.numel()
+        and not x.is_neg()
+        and all(_is_ready(each, torch.float32) for each in floats)
+        and all(_is_ready(each, torch.int32) for each in (crow, col))
+    ):
+        return _load("cpu").channels_last_conv2d(x, values, crow, col, bias, window)
+    return None
+
+
 def direct_rows(ids: Tensor, values: Tensor, crow: Tensor, bitmap: Tensor, n_columns: int) -> Tensor | None:
     """The dense rows `ids` of a matrix with a bitmap, if a CPU kernel can take the tensors as they are, or else None."""
     is_ready = _is_ready(values, torch.float32) and _is_ready(crow, torch.int32) and _is_ready(bitmap, torch.uint8)
@@ -164,7 +181,7 @@ def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
     ):
         raise ValueError(f"A {bitmap.dtype} bitmap of shape {tuple(bitmap.shape)} does not fit crow_indices.")
     if not (bitmap.is_cpu and crow.is_cpu and crow.dtype is torch.int32):
-        return plain_columns(bitmap, nnz).to(crow.dtype).contiguous()
+        return made_from(plain_columns(bitmap, nnz).to(crow.dtype).contiguous(), bitmap)
     if bitmap.ndim > 2:
         return torch.stack([columns(*member, nnz) for member in zip(crow, bitmap, strict=True)])
     return _load("cpu").columns(crow.contiguous(), bitmap.contiguous(), nnz)

@@ -5,6 +5,7 @@ Tensors are contiguous float32 and int32, and none is empty.
 
 import ctypes
 import functools
+import math
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from . import cpu_bitmaps as bitmaps
 from . import cpu_integers as integers
+from . import cpu_patches as patches
 from . import cpu_planes as planes
 from . import cpu_products as products
 from . import cpu_tiles as tiles
@@ -36,6 +38,9 @@ _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loadin
 _FEW_SAMPLES = 2
 _FEW_FOR_BITMAPS = 8
 _DECODED = 2048  # weights
+_PATCHES = ((2, 7), (4, 4) if LANES == 16 else (3, 4))  # outputs: as many as there are registers for
+_INPUTS_PER_OUTPUT = 6  # of a patch: with more, moving them costs what aligned loads save
+_PATCH_WASTE = 1.5  # outputs computed for each that is wanted
 
 
 class _LinearPlan(NamedTuple):
@@ -144,7 +149,7 @@ def _integer_forward(operands: tuple[int, ...], scales: int) -> bool:
     own = (n_columns // 2 + integers.PANEL + 2) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own)
     _memory, (lines, col, weights, lists) = scratch(parts * own, parts * room, parts * room, 2 * parts * LIST_SIZE)
-    buffers = (room, lines, col, weights, weights, lists)
+    buffers = (room, lines, col, weights, lists)
     return run(integers.integer_forward(width), parts, tiles.transpose.address, *operands, scales, *buffers)
 
 
@@ -289,6 +294,64 @@ def conv2d(
     images = (x.data_ptr(), y.data_ptr(), count, channels, layouts.data_ptr(), geometry.halo)
     _check(run(planes.planes_forward, parts, *kernels, *matrix, *images, band, pitch, width, block, *buffers))
     return y
+
+
+class _PatchesPlan(NamedTuple):
+    inputs: patches.Patch
+    grid: tuple[int, int]  # the patches of an image
+    spots: tuple[int, ...]
+    layouts: Tensor
+    offsets: Tensor  # where each column's line starts
+
+
+@functools.lru_cache(maxsize=256)
+def _patches_plan(shape: tuple[int, ...], n_rows: int, window: tuple[int, ...]) -> _PatchesPlan | None:
+    """None where planes are faster."""
+    (count, channels, *size), (stride, padding, dilation) = shape, (window[i : i + 2] for i in (2, 4, 6))
+    produced = output_size(size, window)
+
+    def grid(patch: tuple[int, int]) -> tuple[int, int]:
+        return _ceil_div(produced[0], patch[0]), _ceil_div(produced[1], patch[1])
+
+    def computed(patch: tuple[int, int]) -> int:
+        return _ceil_div(count * math.prod(grid(patch)), LANES) * LANES * math.prod(patch)
+
+    patch = min(_PATCHES, key=computed)
+    reach = [(patch[i] - 1) * stride[i] + (window[i] - 1) * dilation[i] + 1 for i in (0, 1)]
+    inputs = patches.Patch(reach[0], reach[1], patch[0] * stride[0], patch[1] * stride[1], *padding)
+    if (
+        min(channels, n_rows) < LANES
+        or inputs.area > _INPUTS_PER_OUTPUT * math.prod(patch)
+        or computed(patch) > _PATCH_WASTE * count * math.prod(produced)
+    ):
+        return None
+
+    def spread(counts: tuple[int, ...], steps: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple(i * steps[0] * inputs.width + j * steps[1] for i in range(counts[0]) for j in range(counts[1]))
+
+    layouts = torch.tensor([*size, channels, *inputs, *produced, n_rows, *patches.Patch(*patch, *patch)], device="cpu")
+    taps = torch.tensor(spread(window[:2], dilation), device="cpu")
+    offsets = LANES * (torch.arange(channels, device="cpu")[:, None] * inputs.area + taps)
+    return _PatchesPlan(inputs, grid(patch), spread(patch, stride), layouts, offsets)
+
+
+def channels_last_conv2d(
+    x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | None, window: tuple[int, ...]
+) -> Tensor | None:
+    """`conv2d` from channels-last images to channels-last ones, or None for shapes that patches do not suit."""
+    (count, channels, *size), n_rows, nnz = x.shape, crow.numel() - 1, values.numel()
+    if (plan := _patches_plan(x.shape, n_rows, window)) is None:
+        return None
+    y = x.new_empty(count, *output_size(size, window), n_rows)
+    pitch, outputs = LANES * plan.inputs.area, LANES * len(plan.spots)
+    block = 16 * min(_ceil_div(_SHORTEST_RUN * n_rows * channels, 16 * max(nnz, 1)), _ceil_div(channels, 16))
+    room = (LANES + block) * pitch + n_rows * outputs + 16 * _ceil_div(channels + n_rows, 16)
+    parts = _affordable(threads_for(y.numel() // n_rows * (nnz + 4 * n_rows)), room)
+    _memory, buffers = scratch(parts * room, parts * (n_rows + 16), 2 * parts * (2 * pitch + outputs))
+    matrix = (*map(_address, (crow, col, values, bias)), nnz, plan.offsets.data_ptr(), window[0] * window[1])
+    images = (x.data_ptr(), y.data_ptr(), count, *plan.grid, plan.layouts.data_ptr())
+    _check(run(patches.patches_forward(plan.spots), parts, *matrix, *images, block, room, *buffers))
+    return y.movedim(3, 1)
 
 
 def _footprint(geometry: Geometry, width: int) -> int:

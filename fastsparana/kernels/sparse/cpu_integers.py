@@ -2,8 +2,8 @@
 
 # A product of many samples is limited by the bytes of the lines that it reads. Here each sample is rounded to 16 bits,
 # in steps of 1/32767 of its largest entry, so a line is half as long. That is 258 times finer than the weights' steps.
-# A lane of 32 bits holds samples `i` and `i + 16`. The instruction multiplies both halves, so a weight in the low half
-# of its other operand picks the first, and in the high half the second. Vectors of integers pass as vectors of floats.
+# The instruction multiplies pairs, so the lines of two weights are interleaved. That is cheapest within 128 bits, which
+# therefore hold samples `i:i + 4` and `i + 16:i + 20`. Vectors of integers pass as vectors of floats.
 
 from __future__ import annotations
 
@@ -42,6 +42,7 @@ PANEL = 64  # rows whose sums are finished together
 _EXACT_RUN = 512  # weights whose products cannot overflow 32 bits
 _ROUNDER = 1.5 * 2**23  # Adding this leaves the nearest integer in a float's low bits.
 _BYTE, _INT32, _INT64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_SHORTS = ir.VectorType(ir.IntType(16), 32)
 _INTS, _FLOATS = ir.VectorType(_INT32, 16), ir.VectorType(ir.FloatType(), 16)
 
 
@@ -89,37 +90,45 @@ def _paired(typing: Any, low: Any, high: Any) -> Any:
 
 
 @intrinsic
-def _low_halves(typing: Any, values: Any) -> Any:
-    """16 int8 values, each as int16 in the low half of a lane."""
+def _widened(typing: Any, values: Any, count: Any) -> Any:
+    """32 int16: the first `count` of the int8 `values`, and then zeros. No others are read."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        packed = _read(builder, args[0], _INT64(0), ir.VectorType(_BYTE, 16))
-        return builder.bitcast(builder.zext(builder.sext(packed, ir.VectorType(ir.IntType(16), 16)), _INTS), _FLOATS)
+        packed, count = ir.VectorType(_BYTE, 32), call_llvm(builder, "smin.i64", _INT64, args[1], _INT64(32))
+        bits = builder.trunc(builder.sub(builder.shl(_INT64(1), count), _INT64(1)), _INT32)
+        mask, start = (
+            builder.bitcast(bits, ir.VectorType(ir.IntType(1), 32)),
+            builder.bitcast(args[0], packed.as_pointer()),
+        )
+        found = call_llvm(builder, "masked.load.v32i8.p0", packed, start, _INT32(1), mask, ir.Constant(packed, None))
+        return builder.bitcast(builder.sext(found, _SHORTS), _FLOATS)
 
-    return Vector(16)(values), generate
+    return Vector(16)(values, types.int64), generate
 
 
 @intrinsic(prefer_literal=True)
-def _add_products(typing: Any, sums: Any, lines: Any, col: Any, weights: Any, width: Any) -> Any:
-    """Add one weight's products to each `width` lanes of `sums`."""
+def _add_products(typing: Any, sums: Any, lines: Any, col: Any, pairs: Any, width: Any) -> Any:
+    """Add the products of one pair of weights to each `width` lanes of `sums`."""
     lanes = width.literal_value
+    halves = [
+        [start + i + side for start in range(first, 32, 8) for i in range(4) for side in (0, 32)] for first in (0, 4)
+    ]
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         binding.initialize_native_asmparser()  # LLVM would split its own form of this instruction into two
         registers, instruction = _registers(builder, args[0]), ir.FunctionType(_INTS, [_INTS] * 3)
         for i in range(sums.width // lanes):
-            column = builder.zext(_read(builder, args[2], _INT64(4 * i), _INT32), _INT64)
-            start = builder.mul(column, _INT64(2 * lanes))
-            # Two bytes earlier, the weight is in the high half, and the zeros of the one before are in the low.
-            halves = [splatted(builder, _read(builder, args[3], _INT64(4 * i - back), _INT32), 16) for back in (0, 2)]
+            columns = (builder.zext(_read(builder, args[2], _INT64(8 * i + j), _INT32), _INT64) for j in (0, 4))
+            starts = [builder.mul(each, _INT64(2 * lanes)) for each in columns]
+            pair = splatted(builder, _read(builder, args[3], _INT64(4 * i), _INT32), 16)
             for j in range(lanes // 32):
-                line = _read(builder, args[1], builder.add(start, _INT64(64 * j)), _INTS)
+                a, b = (_read(builder, args[1], builder.add(each, _INT64(64 * j)), _SHORTS) for each in starts)
                 for slot, half in enumerate(halves, i * lanes // 16 + 2 * j):
-                    operands = [half, line, registers[slot]]
+                    operands = [pair, builder.bitcast(shuffled(builder, a, b, half), _INTS), registers[slot]]
                     registers[slot] = builder.asm(instruction, "vpdpwssd $2, $1, $0", "=v,v,v,0", operands, False)
         return joined(builder, [builder.bitcast(each, _FLOATS) for each in registers])
 
-    return sums(sums, lines, col, weights, width), generate
+    return sums(sums, lines, col, pairs, width), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -159,24 +168,13 @@ def _round_tile(x: Floats, samples: int, n_columns: int, width: int, lines: Floa
         for column in range(0, n_columns, 16):
             start = min(column, n_columns - 16)
             for i in range(16):
-                low = load(x, min(first + i, samples - 1) * n_columns + start, 16)
-                high = load(x, min(first + i + 16, samples - 1) * n_columns + start, 16)
-                low = multiply_add(low, splat(gains[i], 16), rounder)
-                store(square, 16 * i, _paired(low, multiply_add(high, splat(gains[i + 16], 16), rounder)))
+                even = i // 4 * 4 + i % 2 * 2 + i // 2 % 2 * 16
+                low = load(x, min(first + even, samples - 1) * n_columns + start, 16)
+                high = load(x, min(first + even + 1, samples - 1) * n_columns + start, 16)
+                low = multiply_add(low, splat(gains[even], 16), rounder)
+                store(square, 16 * i, _paired(low, multiply_add(high, splat(gains[even + 1], 16), rounder)))
             transpose_square(square, 16, at(lines, (start * width + first) // 2), width // 2)
     return True
-
-
-@helper
-def _widen(values: int, start: int, end: int, nnz: int, weights: Ints, wide: Floats) -> None:
-    """Write `values[start:end]` into `weights`, which is also `wide`."""
-    k = start
-    while k < end and k + 16 <= nnz:
-        prefetch_for_later(bytes_at(values), k + 4096)
-        store(wide, k - start, _low_halves(at(int8_at(values), k)))
-        k += 16
-    for rest in range(k, end):
-        weights[rest - start] = int8_at(values)[rest] & 0xFFFF
 
 
 def room_for(n_columns: int) -> int:
@@ -188,15 +186,16 @@ def room_for(n_columns: int) -> int:
 def integer_forward(width: int) -> Native:
     """The product in tiles of `width` samples. It returns 1 for a pattern that is not valid or an input it cannot round."""
     lanes = max(width, 128)  # Eight registers of sums do not wait on each other.
-    step = lanes // width
+    step = 2 * lanes // width
 
     def multiply_integers(
         part: int, parts: int, transpose: int, crow: Ints, bitmap: int, values: int, bias: Floats, nnz: int,
         n_rows: int, n_columns: int, x: Floats, y: Floats, samples: int, scales: Floats, room: int, scratch: Floats,
-        columns: Ints, weights: Ints, wide: Floats, lists: Longs,
+        columns: Ints, pairs: Floats, lists: Longs,
     ) -> int:  # fmt: skip
         lines, ahead = at(scratch, part * (n_columns // 2 + PANEL + 2) * width), at(lists, part * LIST_SIZE)
         steps, out = at(lines, (n_columns // 2 + 1) * width), at(lines, (n_columns // 2 + 2) * width)
+        col, weights = at(columns, part * room), at(pairs, part * room)
         tiles, pitch = (samples + width - 1) // width, (n_columns + 31) // 32 * 4
         for tile in range(tiles):
             first, last = share(part, parts, tiles, tile, n_rows)
@@ -209,10 +208,10 @@ def integer_forward(width: int) -> Native:
                 ahead[0] = fetched = 0
                 list_lines(ahead, at(y, sample * n_rows + low), n_rows, count, high - low)
                 list_lines(ahead, at(x, (sample + width) * n_columns + coming * i // panels), 0, 1, coming // panels)
-                pace = ahead[0] * 16 // max(int64(crow[high]) - crow[low], 16) + 1
+                pace = ahead[0] // (high - low) + 1
                 for row in range(low, high):
-                    start, end, own = int64(crow[row]), int64(crow[row + 1]), part * room + 16
-                    col, length = at(columns, own), end - start
+                    start, end = int64(crow[row]), int64(crow[row + 1])
+                    length, fetched = end - start, fetch(at(ahead, 1), fetched, ahead[0], pace)
                     for byte in range(0, pitch, 64):
                         prefetch_for_later(bytes_at(bitmap), row * pitch + byte + 4096)
                     found = unpack_row(bitmap + row * pitch, pitch, col, 0, room - 24)
@@ -224,18 +223,17 @@ def integer_forward(width: int) -> Native:
                         or (found and col[found - 1] >= n_columns)
                     ):
                         return 1
-                    _widen(values, start, end, nnz, at(weights, own), at(wide, own))
-                    weights[own - 1] = 0
+                    for k in range(0, length, 32):
+                        prefetch_for_later(bytes_at(values), start + k + 4096)
+                        store(weights, k // 2, _widened(at(int8_at(values), start + k), length - k))
                     for k in range(step - 1):
-                        col[length + k] = weights[own + length + k] = 0
+                        col[length + k] = 0
                     result = splat(0, width)
                     for run in range(0, length, _EXACT_RUN):
                         sums, stop = splat(0, lanes), min(run + _EXACT_RUN, length)
                         k = run
                         while k < stop:
-                            if width > 32 and not k & 15:
-                                fetched = fetch(at(ahead, 1), fetched, ahead[0], pace)
-                            sums = _add_products(sums, lines, at(col, k), at(weights, own + k), width)
+                            sums = _add_products(sums, lines, at(col, k), at(weights, k >> 1), width)
                             k += step
                         result = multiply_add(_as_floats(sums, width), load(steps, 0, width), result)
                     shift = splat(bias[row] if given(bias) else float32(0), width)

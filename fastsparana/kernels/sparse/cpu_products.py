@@ -37,7 +37,7 @@ NARROW = 2 * LANES  # tiles up to this width have an unrolled forward loop
 
 
 @helper
-def _rows_are_valid(crow: Ints, first: int, last: int, nnz: int) -> bool:
+def rows_are_valid(crow: Ints, first: int, last: int, nnz: int) -> bool:
     valid = (crow[first] >= 0) & (crow[last] <= nnz)
     for row in range(first, last):
         valid &= crow[row] <= crow[row + 1]
@@ -66,7 +66,7 @@ def row_products(width: int, shifted: bool) -> Native:
         start: int, stop: int, block: int, offsets: Longs, source: Floats, out: Floats, pitch: int, cursors: Ints,
         ahead: Longs, n_ahead: int,
     ) -> int:  # fmt: skip
-        if start == 0 and not _rows_are_valid(crow, first, last, nnz):
+        if start == 0 and not rows_are_valid(crow, first, last, nnz):
             return 1
         fetched, step = 0, n_ahead // ((stop - start + block - 1) // block * (last - first)) + 1
         run = min(int64(crow[last] - crow[first]) // (last - first) * block // n_columns + 8, 256)
@@ -172,7 +172,7 @@ def regroup(
     blocks = (n_rows + block - 1) // block
     for index in range(blocks * part // parts, blocks * (part + 1) // parts):
         low, high = index * block, min(index * block + block, n_rows)
-        if not _rows_are_valid(crow, low, high, nnz) or crow[0] != 0 or crow[n_rows] != nnz:
+        if not rows_are_valid(crow, low, high, nnz) or crow[0] != 0 or crow[n_rows] != nnz:
             return 1
         bounds = at(starts, index * (n_lines + 2))
         for line in range(n_lines + 2):
@@ -244,7 +244,7 @@ def few_samples_forward(
 ) -> int:  # fmt: skip
     """With too few samples to fill a vector, the lanes hold consecutive weights of a row."""
     first, last = n_rows * part // parts, n_rows * (part + 1) // parts
-    if not _rows_are_valid(crow, first, last, nnz):
+    if not rows_are_valid(crow, first, last, nnz):
         return 1
     for row in range(first, last):
         start, end = int64(crow[row]), int64(crow[row + 1])
@@ -270,7 +270,7 @@ def few_samples_backward(
     x: Floats, dx: Floats, values_grad: Floats, samples: int,
 ) -> int:  # fmt: skip
     """For so few samples that regrouping costs more than the products. One part adds to the zeroed gradients."""
-    if not _rows_are_valid(crow, 0, n_rows, nnz):
+    if not rows_are_valid(crow, 0, n_rows, nnz):
         return 1
     for row in range(n_rows):
         for sample in range(samples):

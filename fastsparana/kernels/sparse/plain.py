@@ -15,7 +15,7 @@ _SLICE, _DEVICE_SLICE = 2**20, 2**25
 
 def unpacked(bitmap: Tensor) -> Tensor:
     """The bits along the last axis of `bitmap`, lowest first, as int32."""
-    powers = torch.tensor([2**bit for bit in range(8)], dtype=torch.int32, device=bitmap.device)
+    powers = 1 << torch.arange(8, dtype=torch.int32, device=bitmap.device)  # made there, since an upload would wait
     return (bitmap.int()[..., None] // powers % 2).flatten(-2)
 
 
