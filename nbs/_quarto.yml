@@ -29,6 +29,7 @@ website:
           - tutorials/pretrained.ipynb
           - tutorials/forgetting.ipynb
           - tutorials/trees.ipynb
+          - tutorials/any_tree.ipynb
       - combining.ipynb
       - benchmarks.ipynb
       - gpu.md
@@ -109,7 +110,6 @@ website:
           - api/tree/optimizer.ipynb
           - api/tree/callback.ipynb
           - api/tree/loading/batch.ipynb
-          - api/tree/loading/loader.ipynb
           - api/tree/plots.ipynb
       - section: More
         contents:

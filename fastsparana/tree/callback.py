@@ -56,7 +56,7 @@ def _clip_gradients(model: nn.Module, clip: GradientClip) -> None:
 
 # %% ../../nbs/api/tree/callback.ipynb #2041a660
 class TreeCallback(ScopedCallback):
-    "Shows fastai the roots of each batch, and gives `Adagrad` only the word vectors in use."
+    "Lets fastai's metrics and `get_preds` see one row for each tree, and lets `Adagrad` skip the unused words."
 
     order, in_side_passes = orders.TREE, True
     node_results: tuple[Tensor, NodeLabels] | None = None  # the last batch's scores and labels for every node

@@ -55,7 +55,7 @@ def annotate(
     self: Learner,
     trees: Any,  # A tree, its brackets, or a list of them
 ) -> Any:
-    "The tree, or the list of trees, with a predicted label on every node."
+    "Return a copy of the tree, or of each tree in a list, with the predicted label on every node."
     if not isinstance(self.dls.valid, TreeDL) or not hasattr(self.dls, "vocab") or self.dls.n_inp != 1:
         raise TypeError("annotate needs a Learner that classifies single trees.")
     (items, is_single), annotated = _as_items(trees), []
@@ -72,7 +72,7 @@ def embed(
     trees: Any,  # A tree, its brackets, or a list of them; single trees, even for a model of pairs
     nodes: bool = False,  # Whether to give each tree a matrix with a row for each node, in post-order
 ) -> Any:
-    "The roots' vectors as the rows of a matrix on the CPU, or a list of the nodes'. One tree gets its own alone."
+    "Return a matrix on the CPU with each root's vector as a row or, with `nodes`, a list of a matrix for each tree."
     models = tree_models_in(self.model)
     if any(isinstance(each, StackedMembers) for each in self.model.modules()):
         raise TypeError("The members of an ensemble have unrelated vectors. Use learn.member(i).embed(trees).")

@@ -66,7 +66,7 @@ def _regresses(dls: Any) -> bool:
     return len(targets) == 1 and transform_of(targets[0], RegressionSetup) is not None
 
 
-def _recipe(cell: Any, dls: Any = None, leaves: Any = None) -> _Recipe:
+def _recipe(cell: Any, leaves: Any, n_trees: int) -> _Recipe:
     "The cell's defaults, with the changes that the validation data of other tasks chose."
     if isinstance(cell, nn.Module):
         recipe = next((recipe for recipe in _RECIPES.values() if recipe.cell is type(cell)), _OWN_CELL)
@@ -74,10 +74,10 @@ def _recipe(cell: Any, dls: Any = None, leaves: Any = None) -> _Recipe:
         recipe = _RECIPES[cell]
     else:
         raise ValueError(f"cell is {', '.join(map(repr, _RECIPES))} or an instance of nn.Module, not {cell!r}.")
+    if n_trees > 1:
+        recipe = replace(recipe, dropout=0.0, emb_dropout=min(recipe.emb_dropout, 0.15), word_initial_sum=1e-3)
     if leaves is not None and not getattr(leaves, "emb_sz", None):  # a pretrained encoder takes small steps
         recipe = replace(recipe, emb_dropout=min(recipe.emb_dropout, 0.3), word_lr_scale=0.004, word_initial_sum=0.0)
-    if dls is not None and (dls.n_inp > 1 or _regresses(dls) or dls.word_vocab.scaling is not None):
-        recipe = replace(recipe, dropout=0.0, emb_dropout=0.0)
     return recipe
 
 
@@ -122,9 +122,11 @@ def tree_model(
     leaves: nn.Module | None = None,  # A sequence encoder for the words, such as `BiLSTMLeaves` or `TransformerLeaves`
     max_children: int | None = None,  # The most children that the "ordered" cell takes; by default the most in `dls`
 ) -> TreeModel:
-    "A `TreeModel` for the trees and the target of `dls`. What is left as `None` takes the cell's default."
+    "Build a `TreeModel` for the trees and the target of `dls`. What is left as `None` takes the cell's default."
     _check_inputs(dls)
-    recipe, vocab = _recipe(cell, dls, leaves), dls.word_vocab
+    recipe, vocab = _recipe(cell, leaves, dls.n_inp), dls.word_vocab
+    if vocab.scaling is not None or (dls.n_inp == 1 and _regresses(dls)):
+        recipe = replace(recipe, dropout=0.0, emb_dropout=0.0)
     for name, size in (("emb_sz", emb_sz), ("hidden_sz", hidden_sz)):
         if size is not None and size < 1:
             raise ValueError(f"{name} must be at least 1, not {size}.")
@@ -176,8 +178,8 @@ def tree_learner_args(
     network: TreeModel | None = None,  # The model, so that the optimizer suits its leaves and its target's unit
     **kwargs: Any,  # Arguments of `Learner` that replace the defaults; `cbs` are added to them
 ) -> dict[str, Any]:
-    "The optimizer, rate, parameter groups and callback that `tree_learner` gives its `Learner`."
-    recipe = _recipe(cell, leaves=getattr(network, "leaves", None))
+    "Return the optimizer, rate, parameter groups and callback of `tree_learner`, as arguments for any `Learner`."
+    recipe = _recipe(cell, None, 1) if network is None else _recipe(cell, network.leaves, network.n_trees)
     defaults: dict[str, Any] = {"splitter": _words_and_rest}
     if "opt_func" not in kwargs:
         sums, scales = [recipe.word_initial_sum, recipe.initial_sum], [recipe.word_lr_scale, 1.0]
@@ -212,7 +214,7 @@ def tree_learner(
     hidden_sz: int | None = None,  # Size of a node's state
     **kwargs: Any,  # The other arguments of `tree_model`, and those of `Learner`
 ) -> Learner:
-    "A `Learner` for trees, with the head and the loss that the blocks call for, and an optimizer that suits the cell."
+    "Build a `Learner` for trees, with the head and the loss that the blocks of `dls` call for."
     for_model = kwargs.keys() & inspect.signature(tree_model).parameters.keys()
     model = tree_model(dls, cell, emb_sz, hidden_sz, **{name: kwargs.pop(name) for name in for_model})
     return TreeLearner(dls, model, **tree_learner_args(cell, model, **kwargs))

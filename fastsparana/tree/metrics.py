@@ -22,7 +22,7 @@ from fastsparana.tree.network.fused import fused_loss
 
 # %% ../../nbs/api/tree/metrics.ipynb #65a278bc
 class TreeLoss:
-    "Cross-entropy summed over the labelled nodes and divided by the number of trees."
+    "Sums the cross-entropy of the nodes' scores over the labelled nodes, and divides it by the number of trees."
 
     y_int = True
     weight: Tensor | None = None

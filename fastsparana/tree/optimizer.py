@@ -39,23 +39,23 @@ def _step_together(steps: list[tuple[Tensor, Tensor, Tensor]], lr: float, eps: f
     torch_internals.foreach_addcdiv_(weights, grads, roots, -lr)
 
 
-def _step_rows(weights: Tensor, sums: Tensor, grad: Tensor, lr: float, eps: float) -> None:
+def _step_rows(weights: Tensor, sums: Tensor, grad: Tensor, lr: float, eps: float, scale: float) -> None:
     rows, values = torch_internals.coo_indices(grad)[0], torch_internals.coo_values(grad)
     if _compilable(weights, sums, values):
         from fastsparana.kernels.tree.adagrad import update_rows
 
-        if update_rows(weights.numpy(), sums.numpy(), rows.contiguous().numpy(), values.numpy(), lr, eps):
+        if update_rows(weights.numpy(), sums.numpy(), rows.contiguous().numpy(), values.numpy(), lr, eps, scale):
             return
     # `coalesce` would wait for the device. Here one entry of a repeated row takes the sum, and the others zero.
     entries = torch.arange(len(rows), device=rows.device)
     takers = rows.new_empty(len(weights)).index_copy_(0, rows, entries).index_select(0, rows)
-    totals = torch.zeros_like(values).index_add_(0, takers, values)
+    totals = torch.zeros_like(values).index_add_(0, takers, values, alpha=scale)
     roots = sums.index_add_(0, rows, totals.square()).index_select(0, rows).sqrt_().add_(eps)
     weights.index_add_(0, rows, totals.div_(roots), alpha=-lr)
 
 # %% ../../nbs/api/tree/optimizer.ipynb #346df138
 class Adagrad(Optimizer):
-    "AdaGrad, for dense gradients and for the sparse gradient of an embedding."
+    "A fastai optimizer that applies AdaGrad to dense gradients, and to the sparse gradient of an embedding."
 
     def __init__(
         self,
@@ -76,22 +76,25 @@ class Adagrad(Optimizer):
             raise NotImplementedError("fastai optimizers do not support a closure.")
         for group, hypers in zip(self.param_lists, self.hypers, strict=True):
             lr, eps, together = float(hypers["lr"]) * hypers["lr_scale"], float(hypers["eps"]), []
+            scale = 1 / hypers.get("loss_unit", 1.0)  # a loaded state may lack it
             for parameter in group:
                 if (grad := parameter.grad) is None:
                     continue
                 state, weights = self.state.setdefault(parameter, {}), parameter.detach()
                 sums, grad = _sums_in(state, weights, hypers), grad.detach() if grad.requires_grad else grad
-                if (unit := hypers.get("loss_unit", 1)) != 1:  # a loaded state may lack it
-                    grad = grad * (1 / unit)
                 kept = 1.0 - lr * float(hypers["wd"]) * state.get("do_wd", True)
                 if grad.is_sparse and grad.sparse_dim() == grad.dense_dim() == 1:
-                    _step_rows(weights if kept == 1 else weights.mul_(kept), sums, grad, lr, eps)
+                    _step_rows(weights if kept == 1 else weights.mul_(kept), sums, grad, lr, eps, scale)
                 elif _compilable(weights, sums, grad := grad.to_dense() if grad.is_sparse else grad):
                     from fastsparana.kernels.tree.adagrad import update_all
 
-                    update_all(weights.numpy().ravel(), sums.numpy().ravel(), grad.numpy().ravel(), kept, lr, eps)
+                    update_all(
+                        weights.numpy().ravel(), sums.numpy().ravel(), grad.numpy().ravel(), kept, lr, eps, scale
+                    )
                 else:
-                    together.append((weights if kept == 1 else weights.mul_(kept), sums, grad))
+                    together.append(
+                        (weights if kept == 1 else weights.mul_(kept), sums, grad if scale == 1 else grad * scale)
+                    )
             if together:
                 _step_together(together, lr, eps)
 

@@ -80,7 +80,7 @@ class Tree:
         labelled: bool | None = None,  # Whether a bracket starts with its label; by default, told from the text
         lemmas: bool | None = None,  # Whether the last token of a leaf such as (NNS dogs dog) is a lemma, to be dropped
     ) -> Self:
-        "The tree that `text` writes out."
+        "Read one tree from its brackets, such as `(3 (2 It) (4 works))`."
         trees = list(parse_brackets(text.removeprefix("\ufeff"), labelled, lemmas))
         if len(trees) > 1:
             raise ValueError(f"The text holds {len(trees)} trees. Tree.parse reads one, and read_trees a whole file.")
@@ -96,7 +96,7 @@ class Tree:
         label: Field = None,  # A node's label, which is a target and no input
         features: Field | list[Field] = None,  # A node's numbers, or a list with a field for each
     ) -> Self:
-        "The tree under `root`. Each field is a key, the name of an attribute, or a function of the node."
+        "Build a tree from nested dictionaries or objects. Each field is a key, an attribute or a function of a node."
         return cls.from_nodes(read_nested(root, children, token, relation, label, features))
 
     @classmethod
@@ -108,7 +108,7 @@ class Tree:
         relations: Sequence[object] | None = None,  # Each node's relation to its parent, or `None`
         features: Sequence[Iterable[float] | None] | None = None,  # Each node's numbers, or `None`
     ) -> Self:
-        "The tree with these parents. Children are ordered as their words are."
+        "Build a tree from the number of each node's parent. Children are ordered as their words are."
         n_nodes = len(parents)
         if not 0 < len(words) <= n_nodes:
             raise ValueError(f"there are {len(words)} words for {n_nodes} nodes")
@@ -124,7 +124,7 @@ class Tree:
 
     @classmethod
     def from_nltk(cls, tree: Any) -> Self:
-        "The tree that an `nltk.Tree` holds, as `parse` would read its brackets."
+        "Convert an `nltk.Tree`, with the result that `parse` gives for its brackets."
         if not callable(getattr(tree, "label", None)):
             raise TypeError(f"from_nltk takes an nltk.Tree, not {type(tree).__name__}.")
         return cls.from_nodes(nltk_nodes(tree))
@@ -136,7 +136,7 @@ class Tree:
         label: str | None = "dep_",  # The token attribute that gives each node's label
         relation: str | None = None,  # The one that gives its relation to its parent, such as "dep_"
     ) -> Self:
-        "The dependency tree of a spaCy sentence."
+        "Convert a sentence that spaCy has parsed to its dependency tree."
         number = {token.i: i for i, token in enumerate(sentence, 1)}
         parents = [0 if token.head.i == token.i else number.get(token.head.i, 0) for token in sentence]
         if parents.count(0) != 1:
@@ -162,7 +162,7 @@ class Tree:
 
     @property
     def words(self) -> list[str]:
-        "The sentence."
+        "The words of all the nodes, in sentence order."
         return [word for node in self._nodes.worded() if (word := self._nodes.words[node])]
 
     @property
@@ -216,21 +216,21 @@ class Tree:
         self,
         labels: Iterable[object],  # A label or `None` for each node, in post-order
     ) -> Self:
-        "The same tree with other labels."
+        "Return a copy of the tree in which each node has its entry of `labels`."
         texts = tuple(map(as_text, labels))
         if len(texts) != self.n_nodes:
             raise ValueError(f"There are {len(texts)} labels for {self.n_nodes} nodes.")
         return self.from_nodes(self._nodes._replace(labels=texts), self._spellings)
 
     def with_root_label(self, label: object) -> Self:
-        "The same tree with `label` on the root, and no other label."
+        "Return a copy of the tree with `label` on the root, and no other label."
         return self.with_labels([*[None] * (self.n_nodes - 1), label])
 
     def collapse_unary(
         self,
         keep: Literal["top", "bottom"] = "top",  # Which label of a chain stays
     ) -> Self:
-        "The tree with each chain of only children made one node."
+        "Return a copy of the tree in which each node that has a single child is merged with that child."
         _check_choice("keep", keep, "top", "bottom")
         return self.from_nodes(structure.collapse_unary(self._nodes, keep == "top"))
 
@@ -239,7 +239,7 @@ class Tree:
         direction: Literal["right", "left"] = "right",  # Whether a b c becomes a (b c) or (a b) c
         keep: Literal["top", "bottom"] = "top",  # Which label of a unary chain stays
     ) -> Self:
-        "A binary tree over the same words. New nodes have no label, and what a parent carries moves to a new leaf."
+        "Return a binary tree over the same words. New nodes have no label, and a parent's word moves to a new leaf."
         _check_choice("direction", direction, "right", "left")
         _check_choice("keep", keep, "top", "bottom")
         if self.is_binary:

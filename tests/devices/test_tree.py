@@ -213,6 +213,38 @@ def test_a_batch_makes_the_host_wait_a_few_times_whatever_its_depth(device, cell
     assert shallow == deep <= (1 if device.type == "cuda" else 6)
 
 
+def chain_with_data(depth):
+    tree = Tree(2, word="w2", features=[0.0])
+    for level in range(depth):
+        tree = Tree(1, [Tree(0, word="w1", relation="left"), tree], "w3", features=[level + 1.0])
+    return tree
+
+
+@pytest.mark.parametrize(
+    ("path", "most"),
+    [("number", 8), ("labels", 8), ("pairs", 13), ("ordered", 8), ("weights", 8), ("bilstm", 13), ("frozen", 12)],
+)
+def test_waits_with_any_input_or_target_grow_with_neither_depth_nor_batch_size(device, path, most, count_waits):
+    columns = {"labels": {"label_col": "tags", "label_delim": " "}, "weights": {"label_col": None}}
+    columns["pairs"] = {"tree_col": ["a", "b"], "label_col": "size"}
+
+    def waits(depth, bs, n_batches):
+        trees = [chain_with_data(depth)] * (bs * n_batches + 1)
+        table = pd.DataFrame({"a": trees, "size": 1.5, "b": trees, "tags": "x y"})
+        table["last"] = table.index == bs * n_batches
+        dls = TreeDataLoaders.from_df(table, valid_col="last", bs=bs, device=device, **columns.get(path, {}))
+        options = {"loss_func": TreeLoss(weight=[1, 2, 3])} if path == "weights" else {}
+        if path in ("bilstm", "frozen"):
+            leaves = BiLSTMLeaves(8, 4) if path == "bilstm" else TransformerLeaves(*tiny_transformer())
+            options = {"leaves": leaves, "freeze_vectors": path == "frozen"}
+        learn = learner_on(device, "ordered" if path == "ordered" else "child_sum", dls, dropout=0.1, **options)
+        learn.fit(1)
+        return count_waits(lambda: learn.fit(1))
+
+    small, large = (waits(depth, bs, 2) - waits(depth, bs, 1) for depth, bs in ((1, 2), (4, 5)))
+    assert 0 < small == large <= most
+
+
 @NAMED_CELLS
 def test_a_reproducible_seed_gives_the_same_bits(device, cell, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", False)

@@ -93,14 +93,27 @@ def test_only_the_ordered_cell_learns_which_child_comes_first():
         assert (scores.argmax(1) == targets).float().mean() == accuracy
 
 
-def test_pairs_match_recursion():
-    trees = rich_trees(12)
+@pytest.mark.parametrize(
+    ("cell", "trees"),
+    [
+        (ChildSumCell, rich_trees(12)),
+        (ChildSumCell, random_trees(12, arities=(1, 3), head_words=True)),
+        (TreeLSTMCell, random_trees(6, max_words=1) + random_trees(6)),
+    ],
+    ids=["data", "words", "binary"],
+)
+def test_pairs_match_recursion(cell, trees):
     vocab = WordVocab.from_trees(trees)
-    model = model_of(ChildSumCell(4, 5), vocab=vocab, n_trees=2)
+    model = model_of(cell(4, 5), vocab=vocab, n_trees=2)
     oracle = copy.deepcopy(model).double()
     head, oracle.head = oracle.head, nn.Identity()
     a, b = torch.stack([recursive_logits(oracle, vocab, [tree])[-1] for tree in trees]).chunk(2)
-    expected, oracle.head = head.out(head.compare(torch.cat([a * b, (a - b).abs(), a, b], 1)).sigmoid()), head
+    expected, oracle.head = (
+        head.out(
+            head.compare(torch.cat([a * b, (a - b).abs(), *(head.root_scale * each for each in (a, b))], 1)).sigmoid()
+        ),
+        head,
+    )
     found = model(TreeBatch.from_trees(trees[:6], vocab), TreeBatch.from_trees(trees[6:], vocab))
     ours, theirs = (
         (out, torch.autograd.grad(out.square().sum(), list(each.parameters())))

@@ -290,6 +290,7 @@ def test_a_learner_without_the_callback_says_what_it_lacks():
         bare.get_preds()
 
 
+@pytest.mark.slow
 def test_a_new_process_resumes_and_loads_the_export():
     def fit(learn, start, stop):
         for epoch in range(start, stop):

@@ -102,6 +102,7 @@ def test_the_counts_of_the_treebank(treebank, data_dir):
     assert {label for tree in binary.test.items for label in tree.labels} == {None, *binary.vocab}
 
 
+@pytest.mark.slow
 def test_the_rvnn_passes_41_percent_on_the_test_set(treebank):
     learn = quiet(tree_learner(treebank, "rnn", metrics=root_accuracy))
     learn.fit(6, cbs=SaveModelCallback("root_accuracy"))

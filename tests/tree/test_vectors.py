@@ -69,6 +69,7 @@ def test_each_form_gives_the_same_vectors(text):
         ("\t0\t1\t2\n\t0.5\t1.5\t1.0\n\t-0.5\t2.5\t1.0\n", "line 1: the lines hold only numbers"),
         ("0.5\t1.5\n-0.5\t2.5\n", "line 1: the lines hold only numbers"),
         ("a \u22120.5 1.5\nb \u22121.5 0.5\n", "line 1: .*convert"),
+        ("a 0,418 1e-3\nb 0,5 -2\n", "line 1: .*'0,418'"),
         ("a nan nan\nb 0.5 0.5\n", "line 1: .*NaN"),
         (f"1 {10**25}\na 0.1 0.2\n", "line 1: the header"),
         (f"{'9' * 5000} 2\na 0.1 0.2\n", "line 1: the header"),

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastsparana.kernels.jit import Floats, helper, jit
-from fastsparana.kernels.vectors import LANES, at, intrinsic, load, multiply_add, splat, store
+from fastsparana.kernels.vectors import LANES, at, intrinsic, load, multiply_add, splat, store, transpose_square
 
 PANEL = 3 * LANES  # columns computed at once: with four rows, twelve registers of sums
 BLOCK = 128  # rows of a long matrix that are taken at once, to stay in the cache
@@ -65,7 +65,12 @@ def _pack(matrix: Floats, depth: int, width: int, depth_step: int, width_step: i
     """Copy the (depth, width) matrix with these strides into zero-padded panels of shape (depth, PANEL)."""
     for first in range(0, width, PANEL):
         filled = min(PANEL, width - first)
-        for k in range(depth):
+        in_squares = depth - depth % LANES if filled == PANEL and depth_step == 1 else 0
+        for j in range(0, PANEL, LANES):
+            for k in range(0, in_squares, LANES):
+                square = at(matrix, k + (first + j) * width_step)
+                transpose_square(square, width_step, at(panels, first * depth + k * PANEL + j), PANEL)
+        for k in range(in_squares, depth):
             source, target = at(matrix, k * depth_step + first * width_step), at(panels, first * depth + k * PANEL)
             if filled == PANEL and width_step == 1:
                 _store_panel(target, 0, _load_panel(source, 0))

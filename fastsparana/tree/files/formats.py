@@ -58,7 +58,7 @@ def read_trees(
     encoding: str = "utf-8",  # As for `open`
     lemmas: bool | None = None,  # Whether the last token of a leaf such as (NNS dogs dog) is a lemma, which is dropped
 ) -> list[Tree]:
-    "The trees of a file, in order."
+    "Read a file of brackets or of CoNLL-U, and return its trees in order."
     with naming_file(path):
         text = "".join(text_lines(path, encoding))
         if Path(path).suffix.lower().startswith(".conll") or re.match(r"(\s*#.*\n)*+\s*(1(-\d+)?|0\.1)\t", text):
@@ -125,7 +125,7 @@ def read_conllu(
     encoding: str = "utf-8",  # As for `open`
     relation: str | None = None,  # The column that the model is to read as each node's relation, such as "deprel"
 ) -> list[Tree]:
-    "The dependency trees of a file, in order."
+    "Read a CoNLL-U or CoNLL-X file, and return a dependency tree for each sentence."
     for name, column in (("label", label), ("relation", relation)):
         if column is not None and column not in _COLUMNS:
             raise ValueError(f"{name} is one of the columns {', '.join(_COLUMNS)}, or None, not {column!r}.")
@@ -148,7 +148,7 @@ def read_parent_trees(
     encoding: str = "utf-8",  # As for `open`
     relations: FilePath | None = None,  # A file with each node's relation to its parent, in the form of `labels`
 ) -> list[Tree]:
-    "The trees that files of parents, words, labels and relations describe together."
+    "Read files of parents, words, labels and relations, and return a tree for each line."
     paths = [path for path in (parents, sentences, labels, relations) if path is not None]
     files = [_filled_lines(path, encoding) for path in paths]
     for path, lines in zip(paths, files, strict=True):

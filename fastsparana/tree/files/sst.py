@@ -64,7 +64,7 @@ def read_sst(
     binary: bool = False,  # Drop trees with a neutral root, unlabel neutral nodes, and call the rest negative or positive
     encoding: str = "utf-8",  # As for `open`
 ) -> list[list[Tree]]:
-    "The training, development and test trees, labelled from 0 (very negative) to 4 (very positive)."
+    "Read the training, development and test trees, which are labelled from 0 (very negative) to 4 (very positive)."
     splits = []
     for name, text in _split_files(_cached_archive() if path is None else Path(path).expanduser(), encoding).items():
         with naming_file(name):

@@ -28,7 +28,7 @@ def _unescaped(word: str) -> str:
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #95c56810
 class WordVectors:
-    "Words, and a matrix with a row for each."
+    "Holds pretrained vectors for `tree_learner`: a list of `words`, and a `matrix` with a row for each."
 
     def __init__(
         self,
@@ -44,7 +44,7 @@ class WordVectors:
             raise ValueError("The word vectors hold NaN or infinity.")
 
     def rows_for(self, vocab: WordVocab) -> tuple[Tensor, Tensor]:
-        "The numbers in `vocab` of the words that have vectors, and those vectors. The exact spelling comes first."
+        "Return the numbers in `vocab` of the words that have vectors, and those vectors. An exact spelling wins."
         spellings = [normalize("NFC", _unescaped(word)) for word in self.words]
         rows: dict[str, int] = {}
         for forms in (self.words, spellings, [word.lower() for word in spellings] if vocab.lower else []):
@@ -55,7 +55,8 @@ class WordVectors:
         return torch.tensor(numbers, dtype=torch.int64), self.matrix[[row for row in found if row is not None]]
 
 # %% ../../../nbs/api/tree/files/vectors.ipynb #60220920
-_NUMBER = re.compile(r"[-+\u2212]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?")
+# It takes a decimal comma and a typeset minus, so that such a number is refused and is not read as part of the word.
+_NUMBER = re.compile(r"[-+\u2212]?(\d++[.,]?\d*+|\.\d++)([eE][-+]?\d++)?")
 _WORD_COLUMNS = ("", "word", "words", "token", "tokens", "term", "index", "key", "vocab")
 _BAD_BYTES = re.compile("[\udc80-\udcff]+")  # as `open` gives them under errors="surrogateescape"
 # word2vec cuts a long word after a fixed number of bytes, even inside a character.
@@ -143,7 +144,7 @@ def read_word_vectors(
     keep: Container[str] | None = None,  # If given, only these words are loaded: `dls.word_vocab`, say
     encoding: str = "utf-8",  # As for `open`
 ) -> WordVectors:
-    "The vectors of a text file. Words may hold spaces: a line's last fields are its numbers."
+    "Read a text file that has a word and its numbers on each line. A word may hold spaces."
     words, vectors, lines = [], [], _filled_lines(path, encoding)
     with naming_file(path):
         first = list(islice(lines, 100))

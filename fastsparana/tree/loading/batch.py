@@ -29,7 +29,7 @@ UNKNOWN_WORD = "xxunk"
 
 # %% ../../../nbs/api/tree/loading/batch.ipynb #80f11a02
 class WordVocab:
-    "Numbers words. Number 0 stands for every word that is not listed."
+    "Gives each known word a number, which is its row in the embedding. Number 0 stands for every other word."
 
     relations: "WordVocab | None" = None  # numbers the relations, if the training trees have any
     scaling: FeatureScaling | None = None  # normalises the features, if they have any
@@ -51,14 +51,14 @@ class WordVocab:
         lower: bool = True,  # Whether to ignore case
         extra_words: Iterable[str] = (),  # Words to know besides
     ) -> "WordVocab":
-        "The words of `trees`, the most common first, with their relations and the statistics of their features."
+        "Collect the words of `trees`, the most common first, with the relations and the statistics of the features."
         words = filter(None, chain.from_iterable(tree.node_words for tree in trees))
         counts = Counter(map(str.lower, words) if lower else words)
         common = (word for word, count in counts.most_common() if count >= min_freq)
         return cls(chain(common, extra_words), lower).completed_by(trees)
 
     def completed_by(self, trees: Sequence[Tree]) -> "WordVocab":
-        "This vocabulary, or a copy with the relations and statistics of `trees` where it has none."
+        "Return this vocabulary, or a copy with the relations and statistics of `trees` if it has none."
         names = sorted({name for tree in trees for name in tree.nodes.relations or () if name})
         relations = self.relations or (WordVocab(names, lower=False) if names else None)
         scaling = self.scaling or FeatureScaling.of(trees)
@@ -69,7 +69,7 @@ class WordVocab:
         return vocab
 
     def number(self, word: str) -> int:
-        "The row of `word` in the embedding, whether its accents are composed or not."
+        "Return the number of `word`, whether its accents are composed or not."
         word, find = word.lower() if self.lower else word, self._numbers.get
         return find(word) or find(normalize("NFC", word)) or find(normalize("NFD", word), 0)
 
@@ -124,7 +124,7 @@ class LevelLayout:
 # %% ../../../nbs/api/tree/loading/batch.ipynb #7997b2c8
 @dataclass
 class TreeBatch:
-    "The input of a `TreeModel`."
+    "Holds several trees with their nodes grouped by level. It is the input of a `TreeModel`."
 
     trees: list[Tree]  # The trees themselves
     words: Tensor  # Vocabulary numbers of the distinct words, in increasing order
@@ -150,7 +150,7 @@ class TreeBatch:
         vocab: WordVocab,  # Numbers their words
         every_node: bool = False,  # Whether the model is to classify every node
     ) -> "TreeBatch":
-        "A batch made without a `DataLoader`."
+        "Make a batch of `trees` without a `DataLoader`."
         return EncodedTrees(trees, vocab).batch(np.arange(len(trees)), every_node)[0]
 
     @property
@@ -184,6 +184,28 @@ class TreeBatch:
         ]
         return batch, torch.from_numpy(rows[np.concatenate(worded)])
 
+    def _node_columns(self) -> tuple[NDArray[np.int32], ...]:
+        "Each node's word, its level, and the steps to its parent."
+        from fastsparana.kernels.tree.batches import gather_nodes
+
+        (encoded, indices), words = self._origin(), self.words.numpy()
+        nodes = gather_nodes(indices % len(encoded.trees), encoded.starts)[0]
+        of_row = np.concatenate([words, np.append(words, -1)[self.layout.parent_words]], dtype=np.int32)
+        return of_row[self.node_rows.numpy()], encoded.levels[nodes], encoded.steps_up[nodes]
+
+    @classmethod
+    def joined(cls, batches: Sequence["TreeBatch"]) -> "TreeBatch | None":
+        "One batch of all the trees, in which they share their words' rows, if they are on the CPU and have only words."
+        if not all(each.source and each.words.is_cpu and each.word_rows is None for each in batches):
+            return None
+        from fastsparana.kernels.tree.batches import lay_out
+
+        words, levels, steps_up = map(np.concatenate, zip(*(each._node_columns() for each in batches), strict=True))
+        distinct, rows, *layout = lay_out(np.arange(len(words)), words, levels, steps_up)
+        numbers, node_rows, root_rows = map(torch.from_numpy, (distinct, rows, rows[steps_up == 0]))
+        trees = [tree for each in batches for tree in each.trees]
+        return cls(trees, numbers, node_rows, root_rows, LevelLayout(*layout))
+
     def _origin(self) -> "tuple[EncodedTrees, Indices]":
         if self.source is None:
             raise ValueError("This needs a TreeBatch from a loader or from TreeBatch.from_trees.")
@@ -211,7 +233,7 @@ class TreeBatch:
 # %% ../../../nbs/api/tree/loading/batch.ipynb #bcc67fd4
 @dataclass
 class NodeLabels:
-    "The target of a batch whose nodes have labels."
+    "Holds the class of every node of a batch. It is the target that `NodeLabelsBlock` gives."
 
     nodes: Tensor  # Each node's class, tree after tree, in post-order; -100 where it has none
     root_positions: Tensor  # Where each root is in `nodes`

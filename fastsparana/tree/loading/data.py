@@ -100,7 +100,7 @@ class TreeDataLoaders(DataLoaders):
         val_bs: int | None = None,  # Trees in any other batch; by default 256, or `bs` if that is more
         **kwargs: Any,  # Passed to `DataBlock.dataloaders`
     ) -> "TreeDataLoaders":
-        "Loaders for trees that carry their labels. Roots' scores such as 3.7 are numbers to predict, not classes."
+        "Make loaders from lists of labelled trees. Scores on the roots, such as 3.7, are numbers to predict."
         if not len(train):
             raise ValueError("There are no training trees.")
         trees: list[Tree] = []
@@ -140,7 +140,7 @@ class TreeDataLoaders(DataLoaders):
         val_bs: int | None = None,  # Trees in any other batch; by default 256, or `bs` if that is more
         **kwargs: Any,  # Passed to `DataBlock.dataloaders`
     ) -> "TreeDataLoaders":
-        "Loaders for the trees of a table. Columns are given by name or by position."
+        "Make loaders from a table with a tree, or a pair, in each row. Columns are given by name or by position."
         inputs, targets = _names(df, tree_col), [] if label_col is None else _names(df, label_col)
         if both := [name for name in targets if name in inputs]:
             raise ValueError(f"The column {both[0]!r} is given for both the trees and the target. Pass label_col.")
@@ -168,7 +168,7 @@ class TreeDataLoaders(DataLoaders):
         bs: int = 25,  # Trees in a training batch
         **kwargs: Any,  # Passed to `from_trees`
     ) -> "TreeDataLoaders":
-        "The Stanford Sentiment Treebank, with its development split for validation."
+        "Make loaders for the Stanford Sentiment Treebank, with its development split for validation."
         classes = ["negative", "positive"] if binary else list("01234")
         train, valid, test = read_sst(path, binary)
         return cls.from_trees(train, valid, test, classes=classes, bs=bs, **kwargs)

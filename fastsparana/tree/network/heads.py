@@ -21,10 +21,12 @@ class PairHead(nn.Module):
         super().__init__()
         self.compare = nn.Linear((2 * comb(n_trees, 2) + n_trees) * size, hidden_sz)
         self.out = nn.Linear(hidden_sz, n_out)
+        # The roots come in only as far as the task needs them, since they let the head learn single trees by heart.
+        self.root_scale = nn.Parameter(torch.zeros(1))
 
     def forward(self, *roots: Tensor) -> Tensor:
         compared = [each for a, b in combinations(roots, 2) for each in (a * b, (a - b).abs())]
-        return self.out(self.compare(torch.cat([*compared, *roots], -1)).sigmoid())
+        return self.out(self.compare(torch.cat([*compared, self.root_scale * torch.cat(roots, -1)], -1)).sigmoid())
 
 # %% ../../../nbs/api/tree/network/heads.ipynb #804cc2b0
 def _default_to_unscaled(module: Any, state: dict[str, Tensor], prefix: str, *_: Any) -> None:

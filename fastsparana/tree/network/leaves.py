@@ -29,7 +29,7 @@ KEPT_BYTES = 2**31
 
 # %% ../../../nbs/api/tree/network/leaves.ipynb #88a7e0fc
 class BiLSTMLeaves(nn.Module):
-    "A bidirectional LSTM over the vectors of each sentence's words. A word gets `2 * hidden_sz` numbers."
+    "Runs a bidirectional LSTM over the vectors of each sentence's words, and gives each word `2 * hidden_sz` numbers."
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ def _alike_in_length(lengths: Sequence[int]) -> Iterator[list[int]]:
 
 # %% ../../../nbs/api/tree/network/leaves.ipynb #149803d4
 class TransformerLeaves(nn.Module):
-    "A Hugging Face transformer. A word gets the mean of its pieces' last states. A long sentence is read in windows."
+    "Runs a Hugging Face transformer over each sentence, and gives each word the mean of its pieces' last states."
 
     def __init__(
         self,

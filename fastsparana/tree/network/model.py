@@ -6,6 +6,7 @@
 __all__ = ['TreeModel']
 
 # %% ../../../nbs/api/tree/network/model.ipynb #30e891dd
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -154,17 +155,23 @@ class TreeModel(nn.Module):
         return run_levels(cell, vectors, batch.layout) if states is None else states, batch, states is not None
 
     def root_states(self, batch: TreeBatch) -> Tensor:
-        "A vector for every tree."
+        "Return a matrix with a row for each tree of `batch`: the state of its root."
         states, batch, _ = self._row_states(batch)
         return shared_rows(states, batch.root_rows)
 
     def node_states(self, batch: TreeBatch) -> Tensor:
-        "A vector for every node, tree after tree, in post-order."
+        "Return a matrix with the state of each node of `batch`, tree after tree, in post-order."
         states, batch, _ = self._row_states(batch)
         return shared_rows(states, batch.node_rows)
 
+    def _roots_of_each(self, batches: tuple[TreeBatch, ...]) -> Sequence[Tensor]:
+        "The trees of a pair have most of their words in common, so one pass is made where it can be."
+        if len(batches) > 1 and self.leaves is None and (joined := TreeBatch.joined(batches)) is not None:
+            return self.root_states(joined).split([len(each.trees) for each in batches])
+        return [self.root_states(each) for each in batches]
+
     def forward(self, batch: TreeBatch, *others: TreeBatch) -> Tensor:
-        "A row for each root or pair or, if `batch.every_node`, for each node, tree after tree, in post-order."
+        "Return a row of outputs for each root or pair or, if `batch.every_node`, for each node in post-order."
         if 1 + len(others) != self.n_trees:
             raise ValueError(f"This model takes {self.n_trees} batches of trees at once, and got {1 + len(others)}.")
         head, p = self.head, self.dropout * self.training
@@ -173,7 +180,7 @@ class TreeModel(nn.Module):
             out = fused_logits(head, states, batch.node_rows, p) if compiled else None
             out = shared_rows(head(fused_dropout(states, p)), batch.node_rows) if out is None else out
         else:
-            out = head(*(fused_dropout(self.root_states(each), p) for each in (batch, *others)))
+            out = head(*(fused_dropout(each, p) for each in self._roots_of_each((batch, *others))))
         return out if self.target_scale is None else self.target_scale(out)
 
 # %% ../../../nbs/api/tree/network/model.ipynb #a30d345e
