@@ -4,7 +4,7 @@ python benchmarks/tree_context.py [--encoder NAME] [--bfloat16]
 
 The Tree-LSTM has `tree_learner`'s defaults and learns from every labelled phrase. Without a tree, a logistic regression
 reads the mean of the sentence's vectors. The dev set chooses the one's epoch and the other's penalty. It needs
-transformers. --bfloat16 runs the encoder in that type, which is several times as fast on a CPU that has instructions for it.
+transformers. --bfloat16 runs the encoder in that type, which is faster on a CPU that has instructions for it.
 """
 
 import argparse
