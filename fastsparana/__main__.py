@@ -13,14 +13,14 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-DEMOS = ("ensemble", "sbp", "sparse", "trees")
+DEMOS = ("table", "shrink", "ensemble", "sbp", "sparse", "trees")
 
 # %% ../nbs/api/demo/command.ipynb #15c63f23
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m fastsparana", description="Plug-ins that make fastai training cheaper.")
-    summary = "Train each plug-in beside its plain baseline, and compare accuracy, time and memory."
+    summary = "Do each job beside its plain baseline, and compare quality, time and memory."
     demo = parser.add_subparsers(dest="command", required=True).add_parser("demo", help=summary, description=summary)
-    demo.add_argument("names", nargs="*", metavar="|".join(DEMOS), help="the demos to run (default: all four)")
+    demo.add_argument("names", nargs="*", metavar="|".join(DEMOS), help="the demos to run (default: all)")
     demo.add_argument("--out", type=Path, metavar="DIR", help="save the plots in this folder")
     demo.add_argument(
         "--sst", type=Path, metavar="PATH", help="train the trees on the Stanford Sentiment Treebank: its zip or folder"
@@ -41,23 +41,25 @@ def _run(names: Sequence[str], sst: Path | None, out: Path | None) -> None:
     with warnings.catch_warnings(action="ignore"):
         from fastsparana.demo.contest import choose_device, results_table, run_contest, save_plots
         from fastsparana.demo.contests import ensemble_contest, sbp_contest, sparse_contest, trees_contest
+        from fastsparana.demo.jobs import shrink_job, table_job
 
-    device_name = choose_device()
-    builders = dict(
-        zip(DEMOS, (ensemble_contest, sbp_contest, sparse_contest, lambda: trees_contest(sst)), strict=True)
-    )
+    warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # fastai's, of any table
+    device_name, jobs = choose_device(), {"table": table_job, "shrink": shrink_job}
+    builders = {"ensemble": ensemble_contest, "sbp": sbp_contest, "sparse": sparse_contest}
     try:
-        contests = [builders[name]() for name in names]
+        contests = [builders[name]() if name in builders else trees_contest(sst) for name in names if name not in jobs]
         if out:
             out.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"fastsparana: {error}")
+    tables = [jobs[name](out) for name in names if name in jobs]
     results = [(contest, *run_contest(contest)) for contest in contests]
     if out:
         for result in results:
             save_plots(*result, out)
         print(f"\nThe plots are in {out}.")
-    print(f"\nMeasured on {device_name}.\n{results_table(results)}")
+    tables += [f"Training beside the plain way:\n{results_table(results)}"] if results else []
+    print(f"\nMeasured on {device_name}.", *tables, sep="\n\n")
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -29,6 +29,10 @@ class StackedMembers(nn.Module):
     temperature: float = 1.0  # which calibrates that prediction
     skipping: tuple[int, ...] = ()  # the members whose gradients overflowed in this batch
 
+    def of_each(self, value: Any, is_output: bool = False) -> list[Any]:
+        "Each member's part of an input, a target or an output. What they all share is the same object for each."
+        raise NotImplementedError
+
     def spread_over_ranks(self, learn: Any) -> AbstractContextManager[None]:
         "The context in which the ensembles of all ranks act as one."
         raise NotImplementedError

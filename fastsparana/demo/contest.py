@@ -6,10 +6,12 @@
 __all__ = []
 
 # %% ../../nbs/api/demo/contest.ipynb #866e1b0b
+import io
+import sys
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 from fastai.torch_core import default_device, set_seed
+from fastcore.basics import noop
 
 from fastsparana.core.devices import synchronize
 from fastsparana.core.memory import peak_memory
@@ -28,7 +31,12 @@ from fastsparana.core.memory import peak_memory
 @dataclass
 class Contender:
     name: str
-    build: Callable[[], list[Learner]]  # several Learners predict together, by their mean probabilities
+    build: Callable[[], list[Learner]]
+
+
+def accuracy_on(learners: list[Learner], split: int = 1) -> float:
+    probabilities, targets = learners[0].get_preds(split)
+    return (probabilities.argmax(1) == targets.flatten()).float().mean().item()
 
 
 @dataclass
@@ -38,7 +46,7 @@ class Contest:
     baseline: Contender
     plugin: Contender
     fit: Callable[[Learner], object]
-    test_split: int = 1
+    score: Callable[[list[Learner]], float] = accuracy_on
     draw: Callable[[Learner], object] | None = None  # a picture of the trained plug-in
 
 
@@ -55,6 +63,11 @@ def choose_device() -> str:
     "Make a CUDA card fastai's default device, or else the CPU, and give its name."
     device = default_device(torch.cuda.is_available())
     return torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+
+
+def silenced(learn: Learner) -> Learner:
+    learn.logger = noop
+    return learn.remove_cb(ProgressCallback)
 
 
 def on_default_device(contender: Contender) -> list[Learner]:
@@ -76,8 +89,8 @@ class _FirstSteps(Callback):
 def first_steps(learners: list[Learner]) -> None:
     for learn in learners:
         # Callbacks warn that so short a fit never reaches their schedule.
-        with learn.remove_cb(ProgressCallback).no_logging(), warnings.catch_warnings(action="ignore"):
-            learn.fit(1, cbs=_FirstSteps())
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
+            silenced(learn).fit(1, cbs=_FirstSteps())
 
 
 def _training_bytes(learners: list[Learner]) -> int:
@@ -88,19 +101,16 @@ def _training_bytes(learners: list[Learner]) -> int:
 def _measure(contest: Contest, contender: Contender) -> Result:
     first_steps(on_default_device(contender))
     peak = _training_bytes(on_default_device(contender))
-    print(f"\n{contest.task}: {contender.name}", flush=True)
+    print(f"{contest.task}: {contender.name}", flush=True)
     set_seed(0)
     learners = on_default_device(contender)
     synchronize(default_device())
     start = time.perf_counter()
     for learn in learners:
-        with learn.no_logging() if len(learners) > 1 else nullcontext():
-            contest.fit(learn)
+        contest.fit(learn if sys.stdout.isatty() and len(learners) == 1 else silenced(learn))
     synchronize(default_device())
     seconds = time.perf_counter() - start
-    predictions = [learn.remove_cb(ProgressCallback).get_preds(contest.test_split) for learn in learners]
-    chosen = torch.stack([probabilities for probabilities, _ in predictions]).mean(0).argmax(1)
-    accuracy = (chosen == predictions[0][1].flatten()).float().mean().item()
+    accuracy = contest.score([silenced(learn) for learn in learners])
     return Result(contender.name, learners, accuracy, seconds, peak)
 
 

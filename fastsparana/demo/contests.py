@@ -6,23 +6,29 @@
 __all__ = []
 
 # %% ../../nbs/api/demo/contests.ipynb #434c50fe
+from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import fastai.callback.schedule  # noqa: F401
+import pandas as pd
 import torch
+from fastai.data.block import CategoryBlock
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
+from fastai.tabular.data import TabularDataLoaders
+from fastai.tabular.learner import tabular_learner
 from sklearn.datasets import load_digits
+from sklearn.model_selection import StratifiedKFold
 from torch import nn
 
 from fastsparana.demo.clips import clips_learner
-from fastsparana.demo.contest import Contender, Contest
+from fastsparana.demo.contest import Contender, Contest, accuracy_on
 from fastsparana.demo.listops import listops_dls, recursive_learner
 from fastsparana.ensemble.learner import ensemble_learner
 from fastsparana.pruning.analysis.plots import plot_inputs
@@ -47,25 +53,44 @@ def mlp(*sizes: int) -> nn.Sequential:
     return nn.Sequential(*layers[:-1])
 
 
-def _classifier() -> dict[str, Any]:
+def classifying() -> dict[str, Any]:
     return {"loss_func": CrossEntropyLossFlat(), "metrics": accuracy}
 
 # %% ../../nbs/api/demo/contests.ipynb #1f90f906
-def ensemble_contest(n: int = 32) -> Contest:
-    dls, modelfn = digits_dls(bs=32), partial(mlp, 64, 32, 10)
+def digits_table(valid_rows: Sequence[int] = ()) -> DataLoaders:
+    "The digits as a table of 64 columns."
+    table = load_digits(as_frame=True).frame
+    columns = {"cont_names": list(table)[:-1], "y_names": "target", "y_block": CategoryBlock()}
+    return TabularDataLoaders.from_df(table, valid_idx=list(valid_rows), **columns)
+
+
+def _best_mean_over_folds(learners: list[Learner]) -> float:
+    if len(learners) == 1:
+        return float(learners[0].grid_scores("accuracy").accuracy.iloc[0])
+    scores = pd.DataFrame([{"lr": learn.lr, "accuracy": accuracy_on([learn])} for learn in learners])
+    return float(scores.groupby("lr").accuracy.mean().max())
+
+
+def ensemble_contest() -> Contest:
+    rates, folds, dls = [1e-3, 3e-3, 1e-2, 3e-2], StratifiedKFold(5, shuffle=True, random_state=0), digits_table()
+    by_fold = [digits_table(rows) for _, rows in folds.split(*load_digits(return_X_y=True))]
+    make = partial(tabular_learner, layers=[64, 32], metrics=accuracy)
     return Contest(
         "ensemble",
-        "Digits",
-        Contender(f"{n} separate Learners", lambda: [Learner(dls, modelfn(), **_classifier()) for _ in range(n)]),
-        Contender(f"one ensemble of {n}", lambda: [ensemble_learner(dls, modelfn, n=n, **_classifier())]),
-        fit=lambda learn: learn.fit_one_cycle(5, 3e-2),
+        "Five folds of four rates on a table",
+        Contender("20 separate Learners", lambda: [make(each, lr=rate) for rate in rates for each in by_fold]),
+        Contender(
+            "one ensemble of 20", lambda: [ensemble_learner(dls, partial(make, dls), grid={"lr": rates}, data=folds)]
+        ),
+        fit=lambda learn: learn.fit_one_cycle(5),
+        score=_best_mean_over_folds,
     )
 
 
 def sbp_contest() -> Contest:
     return Contest(
         "sbp",
-        "Moving digits",
+        "Clips of moving digits",
         Contender("full backpropagation", lambda: [clips_learner()]),
         Contender("SBP, 1 frame in 4", lambda: [clips_learner(cbs=SBPCallback(0.25))]),
         fit=lambda learn: learn.fit_one_cycle(5, 1e-2),
@@ -76,12 +101,12 @@ def sparse_contest() -> Contest:
     dls, modelfn = digits_dls(bs=64), partial(mlp, 64, 2048, 2048, 10)
 
     def sparse_learner() -> Learner:
-        return Learner(dls, sparsify(modelfn(), 0.95), cbs=RigLCallback(every=40), **_classifier())
+        return Learner(dls, sparsify(modelfn(), 0.95), cbs=RigLCallback(every=40), **classifying())
 
     return Contest(
         "sparse",
-        "Digits",
-        Contender("dense 64-2048-2048-10", lambda: [Learner(dls, modelfn(), **_classifier())]),
+        "Sparse from scratch, on digits",
+        Contender("dense 64-2048-2048-10", lambda: [Learner(dls, modelfn(), **classifying())]),
         Contender("95% sparse, with RigL", lambda: [sparse_learner()]),
         fit=lambda learn: learn.fit_one_cycle(8, 5e-3),
         draw=lambda learn: plot_inputs(learn.model, (8, 8), weighted=True),
@@ -100,6 +125,6 @@ def trees_contest(sst: Path | None = None) -> Contest:
         Contender("RvNN, node by node", lambda: [recursive_learner(dls, "rnn", **options)]),
         Contender("RvNN, level by level", lambda: [tree_learner(dls, "rnn", **options)]),
         fit=lambda learn: learn.fit(5),
-        test_split=1 if sst is None else 2,
+        score=partial(accuracy_on, split=1 if sst is None else 2),
         draw=lambda learn: learn.show_results(max_n=2),
     )

@@ -135,7 +135,7 @@ def _detach_without_gathering(learn: Learner, batch: Any, cpu: bool = True, gath
 class _WholeValidationCallback(ScopedCallback):
     "Stays on the Learner, since every rank still reads the whole validation set, which must count once."
 
-    is_stored = False
+    is_stored, in_side_passes = False, True  # so that a member's own Learner has it too
 
     def around_validate(self) -> AbstractContextManager[None]:
         return override_attribute(self.learn, "to_detach", partial(_detach_without_gathering, self.learn))

@@ -23,7 +23,7 @@ from fastsparana.core.edits import Edit
 from fastsparana.core.members import StackedMembers, finite_members
 from fastsparana.core.overrides import override_attribute
 from fastsparana.ensemble.engine.backends import for_each_member
-from fastsparana.ensemble.engine.batches import check_count, leaves
+from fastsparana.ensemble.engine.batches import MemberBatch, check_count, leaves, unstack_members
 from fastsparana.ensemble.engine.frozen import is_shared
 from fastsparana.ensemble.engine.once import share_frozen
 from fastsparana.ensemble.engine.runner import Runner
@@ -243,6 +243,9 @@ class DataParallelEnsembleModule(StackedMembers):
     @property
     def across_ranks(self) -> bool:
         return self._ranks is not None
+
+    def of_each(self, value: Any, is_output: bool = False) -> list[Any]:
+        return unstack_members(value, self.world_size, Tensor if is_output else MemberBatch)
 
     def place_in_whole(self) -> tuple[range, int]:
         "The numbers of this rank's members among those of all ranks, and how many those are."

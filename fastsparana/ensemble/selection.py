@@ -22,6 +22,7 @@ from fastcore.basics import patch
 from scipy.optimize import minimize_scalar
 from torch import Tensor
 
+from fastsparana.core.activations import class_axis
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback, first_epoch, in_lr_find
 from fastsparana.core.learner.passes import side_pass
@@ -34,7 +35,7 @@ from fastsparana.ensemble.ranks import from_every_rank
 from fastsparana.ensemble.results import adapted, validation_data
 from fastsparana.ensemble.shapes import copy_members, copy_of_state, set_mixture, subset_of, temperature_of, votes_of
 from fastsparana.ensemble.training.loaders import HeldOutLoader
-from fastsparana.ensemble.training.records import class_axis, score_names, scores_of
+from fastsparana.ensemble.training.records import score_names, scores_of
 from fastsparana.ensemble.training.trackers import is_maximized
 
 # %% ../../nbs/api/ensemble/selection.ipynb #eb12d6a2
@@ -255,6 +256,10 @@ class SelectMembersCallback(ScopedCallback):
             if race.votes is not None:
                 copy_members(model, list(race.outputs), race.state, model.state_dict())
                 set_mixture(model, race.votes, 1.0)
+
+    def forget_best(self) -> None:
+        if (race := self._race) is not None and self.learn.epoch >= first_epoch(self.learn):
+            vars(race).update(vars(_Race(len(race.bests), race.sign, race.together, self.learn.epoch - 1)))
 
     def _is_out_of_time(self) -> bool:
         return self.seconds is not None and monotonic() - self._start + self._closing_seconds >= self.seconds

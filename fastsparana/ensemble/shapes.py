@@ -131,6 +131,9 @@ class MixedShapes(StackedMembers):
     def members_equal(self) -> bool:
         return False
 
+    def of_each(self, value: Any, is_output: bool = False) -> list[Any]:
+        return unstack_members(value, self.world_size, Tensor if is_output else MemberBatch)
+
     def place_in_whole(self) -> tuple[range, int]:
         return range(self.world_size), self.world_size
 

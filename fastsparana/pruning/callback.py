@@ -20,7 +20,7 @@ from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from torch.nn.parallel import DistributedDataParallel
 
 from fastsparana.core.learner import orders
-from fastsparana.core.learner.dispatch import ScopedCallback, in_lr_find, is_resuming
+from fastsparana.core.learner.dispatch import ScopedCallback, first_epoch, in_lr_find, is_resuming
 from fastsparana.core.members import unwrapped
 from fastsparana.core.optimizer_state import saved_state
 from fastsparana.pruning.budget import Budget, check_flops, survivors_within
@@ -164,19 +164,19 @@ class PruneCallback(ScopedCallback):
             )
         yield
 
-    @contextmanager
-    def during_epoch(self) -> Iterator[None]:
-        fit = self._fit
-        is_thinning = (
-            fit is not None
-            and fit.state.get("round", 0) < self.rounds
-            and (self.flops is not None or fit.is_too_dense())
-        )
-        yield
-        # A denser model is no rival to this epoch's: it must not be restored, nor stop the fit.
-        for tracker in self.learn.cbs if is_thinning else ():
-            if isinstance(tracker, SaveModelCallback | EarlyStoppingCallback):
-                tracker.best = math.inf if tracker.comp == np.less else -math.inf
+    def before_epoch(self) -> None:
+        "A denser model is no rival to this epoch's: it must not be restored, nor stop the fit."
+        fit, learn = self._fit, self.learn
+        if fit is None:
+            return
+        is_due = fit.state.get("round", 0) < self.rounds and (self.flops is not None or fit.is_too_dense())
+        if is_due and learn.epoch >= first_epoch(learn):
+            fit.state["last_thinning"] = learn.epoch
+        for callback in learn.cbs if learn.epoch <= fit.state.get("last_thinning", -1) else ():
+            if isinstance(callback, SaveModelCallback | EarlyStoppingCallback):
+                callback.best = math.inf if callback.comp == np.less else -math.inf
+            elif isinstance(callback, ScopedCallback):
+                callback.forget_best()
 
     @contextmanager
     def during_step(self) -> Iterator[None]:

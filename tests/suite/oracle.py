@@ -15,8 +15,19 @@ from torch import nn
 
 import fastsparana.all as fs
 from fastsparana.core.learner.dispatch import ScopedCallback
+from fastsparana.ensemble.engine.batches import MemberBatch
 from tests.suite import techniques
-from tests.suite.techniques import DECAY, KEPT_FRAMES, PRUNED, RATE, SPARSE, SPARSITY, SUBSET
+from tests.suite.techniques import (
+    DECAY,
+    KEPT_FRAMES,
+    PRUNED,
+    RATE,
+    SPARSE,
+    SPARSITY,
+    SUBSET,
+    TEACHERS_SHARE,
+    TEMPERATURE,
+)
 
 
 def smooth_dropout(x, p=0.5, training=True, inplace=False):
@@ -52,27 +63,32 @@ class RecursiveNetwork(nn.Module):
         self.cell = nn.ModuleDict({"project": nn.Linear(6, 8), "compose": nn.Linear(16, 8)})
         self.head = nn.Linear(8, 10)
 
-    def state(self, node, labelled):
+    def state(self, node, nodes):
         if node.children:
-            state = self.cell.compose(torch.cat([self.state(each, labelled) for each in node.children])).tanh()
+            state = self.cell.compose(torch.cat([self.state(each, nodes) for each in node.children])).tanh()
         else:
             state = self.cell.project(self.embedding(torch.tensor(self.rows.get(node.word.lower(), 0))))
-        if node.label is not None:
-            labelled.append((state, int(node.label)))
+        nodes.append((state, -100 if node.label is None else int(node.label)))
         return state
 
     def forward(self, trees):
-        """The loss while training, and otherwise the roots' logits."""
-        labelled = []
-        roots = torch.stack([self.state(tree, labelled) for tree in trees])
-        if not self.training:
-            return self.head(roots)
-        states, labels = zip(*labelled, strict=True)
-        return F.cross_entropy(self.head(torch.stack(states)), torch.tensor(labels), reduction="sum") / len(trees)
+        """The roots' logits, those of all nodes, and the loss."""
+        nodes = []
+        roots = torch.stack([self.state(tree, nodes) for tree in trees])
+        states, labels = zip(*nodes, strict=True)
+        logits = self.head(torch.stack(states))
+        return self.head(roots), logits, F.cross_entropy(logits, torch.tensor(labels), reduction="sum") / len(trees)
 
 
 def plain_batch(x, y):
     return (on_cpu(x), on_cpu(y)) if torch.is_tensor(x) else (list(x.trees), None)
+
+
+def batch_of_each(x, y):
+    """For each of two members."""
+    if isinstance(x, MemberBatch):
+        return [plain_batch(x[:, i], y[:, i]) for i in range(2)]
+    return [plain_batch(each, None) for each in x] if isinstance(x, tuple) else [plain_batch(x, y)] * 2
 
 
 class Recording(ScopedCallback):
@@ -85,7 +101,7 @@ class Recording(ScopedCallback):
 
     def before_step(self):
         self.first = self.first or dense_weights(self.model)
-        self.batch = *plain_batch(self.x, self.y), self.opt.hypers[-1]["lr"]
+        self.batch = batch_of_each(self.x, self.y), self.opt.hypers[-1]["lr"]
 
     def after_batch(self):
         self.stepped = dense_weights(self.model)
@@ -110,11 +126,18 @@ def _detach_dropped_frames(encoder, args, features):
     return torch.where(kept[:, None], features, features.detach())
 
 
+def logits_in(output, at=0):
+    return output[at] if isinstance(output, tuple) else output
+
+
 class PlainModel:
     def __init__(self, names, dls, weights):
         self.names, self.first, self.weights = names, weights, deepcopy(weights)
         self.module = RecursiveNetwork(dls.word_vocab) if "trees" in names else techniques.ClipModel()
         self.layers = [f"{name}.weight" for name in layer_names(self.module)]
+        self.teacher = deepcopy(self.module).eval()
+        modelfn = partial(techniques.tree_model, dls) if "trees" in names else techniques.ClipModel
+        self.teacher.load_state_dict(dense_weights(techniques.teacher_of(modelfn))[0])
         self.average, self.averaged_epochs, self.snapshots = None, 0, []
         # In both models every linear layer but the first reads a hidden activation.
         for name in layer_names(self.module)[1:]:
@@ -131,7 +154,11 @@ class PlainModel:
                 for name in weights.keys() & {"embedding.weight"}:  # whose mask is drawn on ones
                     weights[name] = weights[name] * smooth_dropout(torch.ones(()), RATE)
             output = torch.func.functional_call(self.module.train(), weights, (x,))
-            return output if y is None else F.cross_entropy(output, y)
+            logits, own = output[1:] if y is None else (output, F.cross_entropy(output, y))
+            if "distill" not in self.names:
+                return own
+            pair = [F.log_softmax(each / TEMPERATURE, 1) for each in (logits, logits_in(self.teacher(x), 1).detach())]
+            return own.lerp(TEMPERATURE**2 * F.kl_div(*pair, reduction="batchmean", log_target=True), TEACHERS_SHARE)
 
         leaves = {name: each.clone().requires_grad_() for name, each in self.weights.items()}
         gradients = torch.autograd.grad(loss(leaves), list(leaves.values()))
@@ -151,7 +178,9 @@ class PlainModel:
 
     def predict(self, x):
         run = partial(torch.func.functional_call, self.module.eval(), args=(x,))
-        return torch.stack([run(each).softmax(-1) for each in self.snapshots or [self.average or self.weights]]).mean(0)
+        return torch.stack(
+            [logits_in(run(each)).softmax(-1) for each in self.snapshots or [self.average or self.weights]]
+        ).mean(0)
 
 
 def _average_members(members, before):
@@ -166,13 +195,17 @@ def _average_members(members, before):
 def replay(names, dls, recording):
     """The members after the recorded steps, four to an epoch."""
     members = [PlainModel(names, dls, weights) for weights in recording.first]
-    for step, (x, y, lr, stepped, settled) in enumerate(recording.steps, 1):
-        for member, own in zip(members, stepped, strict=True):
-            member.step(x, y, lr)
+    # Members that are averaged, or share snapshots, stop together.
+    stops = "stopping" in names and not {"averaging", "fge"} & set(names)
+    last_step = 16 if "prune" in names else 8  # No member stops before pruning has ended.
+    for step, (batches, lr, stepped, settled) in enumerate(recording.steps, 1):
+        running = slice(1 if stops and step > last_step else 0, len(members))
+        for member, batch, own in zip(members[running], batches[running], stepped[running], strict=True):
+            member.step(*batch, lr)
             member.apply_choices(own)
         if "averaging" in names and step % 3 == 0:
             _average_members(members, stepped)
-        for member, own in zip(members, settled, strict=True):
+        for member, own in zip(members[running], settled[running], strict=True):
             member.apply_choices(own)
             if "ema" in names:
                 member.move_average(1 - min(DECAY, (1 + step) / (10 + step)))
@@ -200,6 +233,10 @@ def train_and_compare(names, monkeypatch, device=None):
     x, _ = plain_batch(*learn.dls.valid.one_batch())
     expected = torch.stack([each.predict(x) for each in members]).mean(0)
     torch.testing.assert_close(on_cpu(learn.get_preds()[0]), expected, rtol=1e-4, atol=1e-5)
+
+    if "folds" in names:
+        items = [{str(item) for step in recording.steps for item in step[0][i][0]} for i in range(2)]
+        assert len(items[0]) == len(items[1]) == len(items[0] | items[1]) / 2 == len(learn.dls.train.dataset) / 2
 
     # The oracle follows the run's masks, so check that there were masks to follow.
     layers, first, last = members[0].layers, recording.first[0], recording.steps[-1][-1][0]

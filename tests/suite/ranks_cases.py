@@ -5,6 +5,7 @@ import sys
 from functools import partial
 
 import fastai.callback.schedule  # noqa: F401
+import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
@@ -20,7 +21,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fastsparana.all as fs
-from tests.suite import techniques
+from tests.suite import real_jobs, resuming, techniques
 
 CASES = {}
 
@@ -230,6 +231,29 @@ def refusals():
     return messages
 
 
+def table_over_ranks():
+    """A rank's own selection, the same after resuming, and the selection among all members."""
+
+    def fitted_table(seed, file=None, **options):
+        set_seed(seed + rank_distrib())
+        learn = real_jobs.table_learner().add_cb(resuming.SeedEachEpoch())
+        with learn.distributed_ctx():
+            (learn.load(file) if file else learn).fit(8, **options)
+            return learn, learn.model.gathered(), learn.greedy_ensemble()
+
+    learn, gathered, best = fitted_table(0, cbs=SaveModelCallback(every_epoch=True, with_opt=True))
+    resumed = fitted_table(10, "model_2", start_epoch=3)[0]
+    best.export("table.pkl")
+    found = {"own": learn, "resumed": resumed, "best": best}
+    found = {name: each.get_preds()[0] for name, each in found.items()}
+    apart = real_jobs.table_learner(first_valid=100 * rank_distrib())
+    with apart.distributed_ctx(), pytest.raises(ValueError, match="validate on different rows"):
+        apart.greedy_ensemble()
+    members = torch.stack([learn.member(i).get_preds()[0] for i in range(4)])
+    votes = {"votes": learn.model.votes, "all_votes": gathered.votes, "best_votes": best.model.votes}
+    return found | votes | {"members": members, "chosen": best.members}
+
+
 if __name__ == "__main__":
     results = {name: outcome(name) for name in sys.argv[1:] or CASES}
-    torch.save(results | {"refusals": refusals()}, f"rank{rank_distrib()}.pt")
+    torch.save(results | {"refusals": refusals(), "table": table_over_ranks()}, f"rank{rank_distrib()}.pt")

@@ -10,8 +10,9 @@ from fastai.optimizer import Adam
 from fastai.torch_core import set_seed
 
 from tests.suite import techniques
+from tests.suite.real_jobs import JOBS
 
-EPOCHS, SAVED_EPOCHS = 4, 2
+EPOCHS, SAVED_EPOCHS = 5, 3
 
 
 class SeedEachEpoch(Callback):
@@ -23,12 +24,14 @@ class SeedEachEpoch(Callback):
 
 
 def learner(name):
-    return techniques.build(*name.split("+"), opt_func=Adam).add_cb(SeedEachEpoch())
+    learn = JOBS[name]() if name in JOBS else techniques.build(*name.split("+"), opt_func=Adam)
+    return learn.add_cb(SeedEachEpoch())
 
 
 def finish(learn, **options):
-    learn.fit_one_cycle(EPOCHS, 0.02, **options)
-    return {"state": learn.model.state_dict(), "predictions": learn.get_preds()[0]}
+    learn.fit_one_cycle(EPOCHS, 0.02 if learn.lr < 0.2 else None, **options)
+    history = learn.member_history().valid_loss.fillna(0).tolist() if hasattr(learn, "ensemble") else []
+    return {"state": learn.model.state_dict(), "predictions": learn.get_preds()[0], "history": history}
 
 
 def resume(name):

@@ -6,11 +6,13 @@
 from functools import partial
 
 import fastai.callback.schedule  # noqa: F401
+import numpy as np
 import torch
+from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.layers import TimeDistributed
-from fastai.learner import Learner
+from fastai.learner import Learner, Metric
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD
 from torch import nn
@@ -19,6 +21,7 @@ import fastsparana.all as fs
 from fastsparana.demo.listops import listops_dls
 
 RATE, SPARSITY, PRUNED, SUBSET, DECAY, KEPT_FRAMES = 0.3, 0.5, 0.75, 0.25, 0.45, [0, 3]
+TEACHERS_SHARE, TEMPERATURE = 0.6, 2.0
 
 CALLBACKS = {
     "averaging": partial(fs.AvgWeightsCallback, every=3),
@@ -34,8 +37,8 @@ CALLBACKS = {
     "ema": partial(fs.EMACallback, DECAY),
     "fge": partial(fs.FGECallback, cycle=1),
 }
-TECHNIQUES = ["ensemble", "trees", "sparse", *CALLBACKS]
-ENSEMBLES, SPARSE = {"ensemble", "averaging"}, {"sparse", "rigl", "set"}
+TECHNIQUES = ["ensemble", "trees", "sparse", *CALLBACKS, "folds", "stopping", "distill"]
+ENSEMBLES, SPARSE = {"ensemble", "averaging", "folds", "stopping"}, {"sparse", "rigl", "set"}
 
 
 def fixed_frames(n, k):
@@ -57,10 +60,25 @@ class Items(list):
         return Items()
 
 
-def clip_dls(device=None):
+class Progress(Metric):
+    """Rises with each epoch for all but member 0, which therefore stops after two."""
+
+    value = 0
+
+    def accumulate(self, learn):
+        self.value = 0 if vars(learn).get("member") == 0 else learn.epoch
+
+
+def teacher_of(modelfn):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(7)
+        return modelfn()
+
+
+def clip_dls(device=None, bs=8):
     clips = torch.randn(44, 4, 6, generator=torch.Generator().manual_seed(0))
     items = list(zip(clips, clips[:, :3, 0].argmax(1), strict=True))
-    loaders = DataLoader(Items(items[:32]), bs=8, shuffle=True), DataLoader(Items(items[32:]), bs=12)
+    loaders = DataLoader(Items(items[:32]), bs=bs, shuffle=True), DataLoader(Items(items[32:]), bs=12)
     return DataLoaders(*loaders, device=device)
 
 
@@ -75,15 +93,21 @@ def build(*names, opt_func=SGD, lr=0.1, device=None, **replaced):
         "lr": lr,
         "cbs": [(replaced.get(n) or CALLBACKS[n])() for n in names if n in CALLBACKS],
     }
+    bs = 4 if "folds" in names else 8
+    if "stopping" in names:
+        options["metrics"] = Progress()
+        options["cbs"].append(EarlyStoppingCallback("progress", np.greater))
     if "trees" in names:
-        dls = listops_dls(16, 6, bs=4, device=device)
+        dls = listops_dls(16, 6, bs=bs // 2, device=device)
         modelfn, options = partial(tree_model, dls), fs.tree_learner_args("rnn", **options)
     else:
-        dls, modelfn, options = clip_dls(device), ClipModel, options | {"loss_func": CrossEntropyLossFlat()}
+        dls, modelfn, options = clip_dls(device, bs), ClipModel, options | {"loss_func": CrossEntropyLossFlat()}
     if ENSEMBLES & set(names):
-        learn = fs.ensemble_learner(dls, modelfn, n=2, **options)
+        learn = fs.ensemble_learner(dls, modelfn, n=2, data="kfold" if "folds" in names else "shared", **options)
     else:
         learn = Learner(dls, modelfn(), **options)
+    if "distill" in names:
+        learn.add_cb(fs.DistillCallback(teacher_of(modelfn), TEACHERS_SHARE, TEMPERATURE))
     if SPARSE & set(names):
         fs.sparsify(learn, SPARSITY, distribution="uniform")
     return quiet(learn)

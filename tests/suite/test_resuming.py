@@ -1,4 +1,4 @@
-"""A run that is saved, then resumed in a new process, matches the uninterrupted one."""
+"""A run that is saved, then resumed in a new process, matches the uninterrupted one, and its export loads there."""
 
 import contextlib
 
@@ -7,12 +7,16 @@ import torch
 from fastai.callback.core import Callback
 from fastcore.foundation import L
 
+import fastsparana.all as fs
 from tests.suite import resuming
+from tests.suite.exported import predict
 from tests.suite.processes import run_module
+from tests.suite.real_jobs import JOBS, frame
 from tests.suite.techniques import TECHNIQUES
 
 COMBINED = ["ensemble+rigl+ema", "averaging+prune+swa", "trees+set+ema", "sbp+prune+rigl+dropout+swa", "subset+rigl"]
-RUNS = TECHNIQUES + COMBINED
+WITH_MEMBERS = ["folds+prune", "folds+trees", "stopping+ema", "stopping+swa", "stopping+averaging", "stopping+prune"]
+RUNS = [*TECHNIQUES, *COMBINED, *WITH_MEMBERS, "distill+sbp", *JOBS]
 
 
 class SaveHalfWay(Callback):
@@ -26,12 +30,24 @@ class SaveHalfWay(Callback):
             self.learn.save(self.file)
 
 
+def whole_run(name):
+    learn = resuming.learner(name)
+    result = resuming.finish(learn, cbs=[SaveHalfWay(name)])
+    if name.startswith("table"):
+        item = frame().iloc[0]
+    else:
+        item = fs.Tree.parse("(3 (x MAX) (3 3))") if "trees" in name else learn.dls.valid.one_batch()[0]
+    learn.export(f"{name}.pkl")
+    torch.save((item, predict(learn, item)), f"{name}.pt")
+    return result
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("resuming")
     torch.manual_seed(0)
     with contextlib.chdir(folder):
-        whole = {name: resuming.finish(resuming.learner(name), cbs=[SaveHalfWay(name)]) for name in RUNS}
+        whole = {name: whole_run(name) for name in RUNS}
     run_module("tests.suite.resuming", "resumed.pt", cwd=folder)
     return whole, torch.load(folder / "resumed.pt", weights_only=False), folder
 
@@ -41,6 +57,11 @@ def test_a_resumed_run_matches_the_uninterrupted_one(runs, name):
     whole, resumed, _ = runs
     assert not isinstance(resumed[name], str), resumed[name]
     torch.testing.assert_close(resumed[name], whole[name], rtol=1e-5, atol=1e-6)
+
+
+def test_the_exports_predict_the_same_in_a_new_process(runs):
+    run_module("tests.suite.exported", cwd=runs[2])
+    assert len((runs[2] / "checked.txt").read_text().split()) == len(RUNS)
 
 
 @pytest.mark.parametrize("name", RUNS)

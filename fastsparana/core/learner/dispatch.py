@@ -56,6 +56,9 @@ class ScopedCallback(Callback):
     def on_leave(self) -> None:
         "Called as the callback is removed, once what it replaced is back."
 
+    def forget_best(self) -> None:
+        "Called at the start of an epoch after which the fit must not go back to earlier weights."
+
     def replace_on_learner(self, name: str, value: Any) -> None:
         "Set an attribute of the Learner for as long as this callback is on it."
         attributes: Any = vars(self.learn)

@@ -18,24 +18,12 @@ from fastai.torch_core import find_bs, to_detach
 from fastcore.basics import detuplify
 from torch import Tensor
 
+from fastsparana.core.activations import class_axis
 from fastsparana.ensemble.engine.batches import map_tensors, members_first, unstack_members
 from fastsparana.ensemble.engine.stacking import detached_copy
 from fastsparana.ensemble.training.loss import DPEMLoss, member_arguments, vmapped
 
 # %% ../../../nbs/api/ensemble/training/records.ipynb #b8a2116c
-def class_axis(activation: Callable[[Tensor], Any] | None, like: Tensor) -> int | str | None:
-    "The axis of an output like `like` over which `activation` is a softmax, or 'sigmoid' if it is that, or None."
-    if activation is None:
-        return None
-    trial = torch.arange(like.numel(), device=like.device).sin().view(like.shape)
-    activated = activation(trial)
-    if not isinstance(activated, Tensor) or activated is trial or activated.shape != trial.shape:
-        return None
-    if torch.allclose(activated, trial.sigmoid()):
-        return "sigmoid"
-    return next((axis for axis in reversed(range(trial.ndim)) if torch.allclose(activated, trial.softmax(axis))), None)
-
-
 def _mean_logits(stack: Tensor, activation: Callable[[Tensor], Any] | None) -> Tensor:
     if not stack.is_floating_point():
         return stack.mode(0).values

@@ -15,9 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsparana.core.activations import class_axis
 from fastsparana.core.learner import orders
 from fastsparana.core.learner.dispatch import ScopedCallback
-from fastsparana.core.members import ensemble_of
+from fastsparana.core.members import StackedMembers, ensemble_of
 from fastsparana.core.overrides import in_mode
 from fastsparana.pruning.distillation.teacher import Teacher, has_tokens, logits_of, outputs_of, token_mask
 from fastsparana.pruning.inputs import widened
@@ -34,6 +35,8 @@ def _class_axis(loss_func: Any, logits: Tensor, target: Any) -> int | None:
     name = getattr(loss, "__name__", type(loss).__name__).lower().replace("_", "")
     if "bce" in name or "binary" in name or logits.ndim < 2:
         return None
+    if isinstance(axis := class_axis(getattr(loss, "activation", None), torch.empty([2] * logits.ndim)), int):
+        return axis
     is_labels = isinstance(target, Tensor) and not target.is_floating_point() and target.numel() < logits.numel()
     if not (is_labels or any(word in name for word in ("crossentropy", "nll", "focal"))):
         return None
@@ -125,38 +128,44 @@ class DistillCallback(ScopedCallback):
             finally:
                 self._seen = None
 
-    def _of_logits(self, students: list[Tensor], teachers: list[Tensor], mask: Tensor | None) -> Tensor:
+    def _of_logits(self, students: list[Tensor], teachers: list[Tensor], mask: Tensor | None, target: Any) -> Tensor:
         losses = []
         for own, wanted in _paired(students, teachers, "logits"):
             if self.divergence is not None:
                 losses.append(self.divergence(own, wanted))
             else:
-                axis = _class_axis(self.learn.loss_func, own, self.learn.yb[0])
+                axis = _class_axis(self.learn.loss_func, own, target)
                 losses.append(_mean(_divergence(own, wanted, self.temperature, axis), mask))
         return torch.stack(losses).mean()
 
-    def after_loss(self) -> None:
-        learn = self.learn
-        if self._seen is None or not learn.yb:
-            return
-        logits, inner, mask = (
-            logits_of(learn.pred),
-            [each for calls in self._seen for each in calls],
-            token_mask(learn.xb),
-        )
-        if idle := [name for name, calls in zip(self.matched, self._seen, strict=True) if not calls]:
+    def _of_members(self, ensemble: StackedMembers) -> Tensor:
+        "The sum of the members' losses, so that each gets the gradient that it would have alone."
+        learn, losses, known = self.learn, [], dict[tuple[int, ...], list[Tensor]]()
+        inputs = zip(*map(ensemble.of_each, learn.xb), strict=True)
+        parts = zip(inputs, ensemble.of_each(learn.pred, True), ensemble.of_each(learn.yb[0]), strict=True)
+        for member, (xb, pred, target) in enumerate(list(parts)):
+            if ensemble.running is None or member in ensemble.running:
+                logits, batch = logits_of(pred), tuple(map(id, xb))
+                if batch not in known:
+                    known[batch] = self.teacher.outputs(xb, [each.shape for each in logits])[0]
+                losses.append(self._of_logits(logits, known[batch], token_mask(xb), target))
+        return torch.stack(losses).sum()
+
+    def _of_one_model(self, seen: list[list[Tensor]]) -> Tensor:
+        learn, inner = self.learn, [each for calls in seen for each in calls]
+        logits, mask = logits_of(learn.pred), token_mask(learn.xb)
+        if idle := [name for name, calls in zip(self.matched, seen, strict=True) if not calls]:
             raise ValueError(f"The module {idle[0]!r} is never called, so it has no output to match.")
         wanted, wanted_inner = self.teacher.outputs(learn.xb, [each.shape for each in (*logits, *inner)])
-        if ensemble := ensemble_of(learn.model):  # Each member gets the gradient that it would have alone.
-            shared = wanted[0].ndim < logits[0].ndim
-            members = [
-                ([each[:, i] for each in logits], wanted if shared else [each[:, i] for each in wanted])
-                for i in range(ensemble.world_size)
-            ]
-            loss = sum(self._of_logits(*each, mask) for each in members)
-        else:
-            loss = self._of_logits(logits, wanted, mask)
+        loss = self._of_logits(logits, wanted, mask, learn.yb[0])
         for own, other in _paired(inner, wanted_inner, "layers"):
             error = _mean((own - other).square(), mask) / _mean(other.square(), mask).clamp(min=1e-12)
             loss = loss + self.layer_weight / len(inner) * error
+        return loss
+
+    def after_loss(self) -> None:
+        learn, ensemble = self.learn, ensemble_of(self.learn.model)
+        if self._seen is None or not learn.yb:
+            return
+        loss = self._of_one_model(self._seen) if ensemble is None else self._of_members(ensemble)
         learn.loss_grad = (1 - self.weight) * learn.loss_grad + self.weight * loss
