@@ -55,7 +55,7 @@ def swin(on_gpu):
 def resnet_3d(name, on_gpu):
     model = getattr(video, name)(num_classes=10)
     blocks = [model.stem, *model.layer1, *model.layer2, *model.layer3, *model.layer4]
-    return model, blocks, torch.randn(3, 16, *[112 if on_gpu else 64] * 2)
+    return model, blocks, torch.randn(3, 16, 112, 112)
 
 
 def timm_vit(on_gpu):

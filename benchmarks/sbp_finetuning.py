@@ -2,7 +2,7 @@
 
 python benchmarks/sbp_finetuning.py fights|sst [--runs 5] [--split valid] [--methods ...] [--log FILE]
 
-To fit one core, clips have 8 frames of 64 pixels, each seed draws 1,920 training sentences, and the models run under
+To fit one core, clips have 8 frames of 64 pixels, each seed draws 960 training sentences, and the models run under
 bfloat16 autocast, which is quick only on a CPU with AMX or AVX-512 BF16: otherwise give --float32.
 In one run all methods get the same batches, which are read beforehand, so the times are those of training alone.
 Each finished run is appended to the log, and is not run again. A run of fights is a fold, and a run of sst is a seed.
@@ -11,6 +11,7 @@ It needs PyAV, timm and transformers, and downloads the two models.
 """
 
 import argparse
+import gc
 import json
 import statistics
 import tempfile
@@ -102,7 +103,7 @@ class ClipClassifier(nn.Module):
 
 @lru_cache(maxsize=1)
 def fight_batches(folder, fold, split):
-    """Three epochs of training batches, one after another, and the batches to score."""
+    """Two epochs of training batches, one after another, and the batches to score."""
     if not (folder / "clips.csv").exists():
         with zipfile.ZipFile(data_file("fights.zip")) as archive:
             archive.extractall(folder)
@@ -117,10 +118,10 @@ def fight_batches(folder, fold, split):
         splitter=IndexSplitter(clips.index[clips.fold == folds[fold]]),
         item_tfms=FlipItem(),
         batch_tfms=Normalize.from_stats(*imagenet_stats),
-    ).dataloaders(clips, bs=8, num_workers=0, device="cpu")
+    ).dataloaders(clips, bs=16, num_workers=0, device="cpu")
     return [
         [tuple(each.as_subclass(torch.Tensor) for each in batch) for loader in loaders for batch in loader]
-        for loaders in ([dls.train] * 3, [dls.valid])
+        for loaders in ([dls.train] * 2, [dls.valid])
     ]
 
 
@@ -155,7 +156,7 @@ def sst_batches(folder, seed, split):
 
     def batches(trees, shuffle):
         """Batches of 32 sentences of about one length, padded to the longest."""
-        order = torch.randperm(len(trees))[:1920].tolist() if shuffle else range(len(trees))
+        order = torch.randperm(len(trees))[:960].tolist() if shuffle else range(len(trees))
         items = [(tokenizer(" ".join(trees[i].words))["input_ids"], trees[i].label == "positive") for i in order]
         items.sort(key=lambda item: len(item[0]))
         parts = [zip(*items[at : at + 32], strict=True) for at in range(0, len(items), 32)]
@@ -183,13 +184,12 @@ STUDIES = {
         "quarter of the frames": ({"stride": 4}, None),
         "frozen encoder": ({"frozen": True}, None),
     },
-    "sst": {"full": ({}, None), **SBP},
+    "sst": {"full": ({}, None), "SBP 0.25": SBP["SBP 0.25"]},
 }
 VARIANTS = {
     "rescale": {"rescale": True},
     "diverse_feature": {"sampler": "diverse_feature"},
     "whole_blocks=1": {"whole_blocks": 1},
-    "whole_blocks=3": {"whole_blocks": 3},
 }
 
 
@@ -207,6 +207,7 @@ def step_mebibytes(learn, sbp):
 
 def train(study, method, run, split, folder, is_half):
     options, sbp = STUDIES[study].get(method) or ({}, {"keep_ratio": 0.25, **VARIANTS[method]})
+    gc.collect()  # a Learner holds itself in a cycle
     set_seed(run)
     read, build = {"fights": (fight_batches, fights), "sst": (sst_batches, sst)}[study]
     batches = read(folder, run, split)

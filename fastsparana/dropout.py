@@ -176,7 +176,7 @@ class _ActivationCallback(_DropCallback):
 
 # %% ../nbs/api/dropout.ipynb #9e7ee97c
 class DropoutCallback(_ActivationCallback):
-    "Dropout on every hidden activation, just before the layer that reads it."
+    "Zero a share `p` of every hidden activation in training, just before the layer that reads it."
 
     def __init__(
         self,
@@ -246,7 +246,7 @@ def _mask_computed(weight: Weight, rate: float, model: nn.Module, stack: ExitSta
 
 # %% ../nbs/api/dropout.ipynb #1372f75e
 class DropConnectCallback(_DropCallback):
-    "Drop weights, with one fresh mask for each batch."
+    "Zero a share `p` of the weights for the length of a training batch, with a new mask for each batch."
 
     _masked: ExitStack | None = None
     _weights: dict[tuple[nn.Module, type], list[Weight]] = {}  # noqa: RUF012  (replaced, never changed in place)
@@ -315,7 +315,7 @@ class DropConnectCallback(_DropCallback):
 
 # %% ../nbs/api/dropout.ipynb #7358bfe0
 class BackdropCallback(_ActivationCallback):
-    "Drop the gradients of hidden activations, and leave the forward pass as it is."
+    "Zero a share `p` of the gradient of every hidden activation, and leave the forward pass as it is."
 
     def __init__(
         self,

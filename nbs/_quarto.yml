@@ -62,17 +62,13 @@ website:
           - api/sbp/callback.ipynb
           - api/sbp/context.ipynb
           - api/sbp/sites.ipynb
-          - api/sbp/frames/layouts.ipynb
           - api/sbp/samplers.ipynb
-          - api/sbp/blocks/branches.ipynb
-          - api/sbp/convolutions.ipynb
           - api/sbp/report.ipynb
           - api/sbp/plots.ipynb
       - section: Video files
         contents:
           - api/video/data.ipynb
           - api/video/loader.ipynb
-          - api/video/reading.ipynb
       - section: Sparse layers and training
         contents:
           - api/sparse/layers.ipynb

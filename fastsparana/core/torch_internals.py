@@ -108,6 +108,11 @@ _ATTRIBUTES: dict[str, tuple[Callable[[], object], dict[str, str]]] = {
         },
     ),
     "telling whether a tensor has views": (torch.UntypedStorage, {"storage_address": "_cdata"}),
+    "reading what a layer norm has stored": (
+        lambda: pkgutil.resolve_name("torch:_C._functions.NativeLayerNormBackward0"),
+        {f"norm_{name}": f"_saved_{name}" for name in ("input", "weight", "bias")}
+        | {"norm_mean": "_saved_result1", "norm_invstd": "_saved_result2", "norm_packed_input": "_raw_saved_input"},
+    ),
     "convolutions": (
         lambda: nn.Conv2d(1, 1, 1, device="meta"),
         {"conv_margins": "_reversed_padding_repeated_twice"},

@@ -43,7 +43,8 @@ class SBPCallback(ScopedCallback):
         | None = None,  # In place of a ratio: what a step may take, as in "2GB", above the weights and their gradients
         time_dim: int | None = None,  # The axis of the frames or tokens, where it cannot be inferred
         n_frames: int | None = None,  # The clip length, where time is folded into the batch and it cannot be inferred
-        whole_blocks: int | None = None,  # How many top transformer blocks keep all gradients; by default a third
+        whole_blocks: int
+        | None = None,  # How many top transformer blocks keep all gradients; by default a third of them, and at most 2
         class_tokens: int | None = None,  # How many leading tokens are always kept; by default the model's class tokens
         token_grid: tuple[int, ...] | None = None,  # The `(time, height, width)` that a flat sequence of tokens forms
     ) -> None:
@@ -102,9 +103,9 @@ def sbp_splitter(
     model: nn.Module,  # The model of a Learner
     modules: Modules = None,  # As for `SBPCallback`; use `partial` to give it
 ) -> list[list[nn.Parameter]]:
-    "Two parameter groups: the spatial part that SBP applies to, and the rest."
+    "Split the parameters of `model` in two groups: the per-frame encoder or the lower two thirds of the blocks, and the rest."
     model = module_tree(model)
-    sites = find_sites(model, Settings(modules=modules), skips_frozen=False)
+    sites = find_sites(model, Settings(modules=modules), by_thirds=True)
     if modules is None and not sites[0].is_block:
         sites = [site for site in sites if not site.is_block and is_spatial(site.module)] or sites[:1]
     spatial = {id(each) for site in sites for each in site.module.parameters()}

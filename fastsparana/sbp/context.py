@@ -26,7 +26,7 @@ from fastsparana.sbp.convolutions import KeptSteps
 from fastsparana.sbp.frames.checks import findings_on
 from fastsparana.sbp.frames.encoders import keep_frames, treats_frames_alone
 from fastsparana.sbp.frames.layouts import FrameLayout, clip_shape
-from fastsparana.sbp.graphs import in_backward, saving_hook, tensors_of
+from fastsparana.sbp.graphs import in_backward, layer_norm_behind, saving_hook, tensors_of
 from fastsparana.sbp.passes import ForwardPass, recall
 from fastsparana.sbp.samplers import Draw, Sampler, generator_fingerprint
 from fastsparana.sbp.sites import (
@@ -131,8 +131,8 @@ class Engine:
                 stack.enter_context(override_attribute(site.module, "_under_sbp", True))
             for site in [*trials, *folded_encoders_of(root, self._settings, self._sites)]:
                 stack.enter_context(_eagerly(site.module, self._trial, site))
-            for block in whole_blocks_of(root, self._sites):
-                stack.enter_context(_eagerly(block, self._whole_block, block))
+            for block in (whole := whole_blocks_of(root, self._sites)):
+                stack.enter_context(_eagerly(block, self._whole_block, block, block is whole[-1]))
             for name, module in root.named_modules():
                 if is_time_distributed(module) and any(is_inside(site.name, name) for site in self._sites):
                     stack.enter_context(_eagerly(module, self._time_distributed, Site(name, module)))
@@ -278,12 +278,16 @@ class Engine:
         with nullcontext() if call is None else KeptSteps(call):
             return forward(*args, **kwargs)
 
-    def _whole_block(self, block: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        sizes = [each.numel() for each in tensors_of((args, kwargs)) if each.ndim]
-        is_large = self._running and sizes and 0 < self._running.largest_block <= sizes[0]
-        if not is_large or not torch.is_grad_enabled() or in_backward() or saving_hook():  # or checkpointed already
+    def _whole_block(self, block: nn.Module, is_last: bool, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        inputs = [x for x in tensors_of((args, kwargs)) if x.ndim]
+        is_above_sbp = self._running and self._running.token_calls and inputs
+        if not is_above_sbp or not torch.is_grad_enabled() or in_backward() or saving_hook():  # checkpointed already
             return forward(*args, **kwargs)
-        return BlockRun(block, None)(forward, *args, **kwargs)
+        # Post-norm blocks below have stored twice as much as others would, which leaves room for one branch at a time.
+        is_post_norm = layer_norm_behind(inputs[0]) is not None
+        if is_last and not is_post_norm:  # its backward pass comes first
+            return forward(*args, **kwargs)
+        return BlockRun(block, None, by_branch=is_post_norm)(forward, *args, **kwargs)
 
 # %% ../../nbs/api/sbp/context.ipynb #e9ecd3d7
 @contextmanager
@@ -295,7 +299,7 @@ def stochastic_backprop(
     rescale: bool = False,  # Whether to weight each kept gradient by 1 / its probability of being kept
     **options: Any,  # The further arguments of `SBPCallback`
 ) -> Iterator[Engine]:
-    "Apply SBP to every forward pass of `model` in the block. The value's `kept` shows what the last pass kept."
+    "Apply SBP to every forward pass of `model` inside `with`. It yields an object whose `kept` holds a mask for each module."
     engine = Engine(Settings(keep_ratio, modules, sampler, rescale, **options))
     with engine.applied(model):
         yield engine

@@ -12,10 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.grad import conv3d_input, conv3d_weight
+from torch.nn.grad import conv2d_weight, conv3d_input
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.sbp.frames.layouts import FrameLayout
+from fastsparana.sbp.frames.remade import RELUS
 from fastsparana.sbp.frames.tape import batch_norm_and_statistics
 from fastsparana.sbp.graphs import is_instance, plain, saving_hook, typed_like
 from fastsparana.sbp.picks import Bits, Pick
@@ -56,14 +57,16 @@ class _Convolution(torch.autograd.Function):
         (kept, weight), (stride, padding, dilation, groups) = ctx.saved_tensors, ctx.geometry
         grad_x = grad_weight = None
         if kept is not None:
-            taps, plane = [], ((1, *stride[1:]), (0, *padding[1:]), (1, *dilation[1:]), groups)
+            taps, plane = [], (stride[1:], padding[1:], dilation[1:], groups)
+            frames = kept.transpose(1, 2).flatten(0, 1)  # in 3-D, so few steps would get a slow kernel on the CPU
             for tap in range(weight.shape[2]):
                 # The step of the output that each kept step reaches through this tap, if there is one.
                 offset = ctx.pick.index_on(grad.device)[0] + padding[0] - tap * dilation[0]
                 reached = (offset // stride[0]).clamp(0, grad.shape[2] - 1)
-                met = grad.index_select(2, reached).masked_fill_((reached * stride[0] != offset).view(-1, 1, 1), 0)
-                taps.append(conv3d_weight(kept, weight[:, :, :1].shape, met, *plane))
-            grad_weight = torch.cat(taps, 2)
+                met = grad.transpose(1, 2).index_select(1, reached)
+                met.masked_fill_((reached * stride[0] != offset).view(-1, 1, 1, 1), 0)
+                taps.append(conv2d_weight(frames, weight[:, :, 0].shape, met.flatten(0, 1), *plane))
+            grad_weight = torch.stack(taps, 2)
         if ctx.needs_input_grad[0]:
             grad_x = conv3d_input(ctx.shape, weight.to(grad.dtype), grad, *ctx.geometry)
         return grad_x, grad_weight, grad.sum((0, 2, 3, 4)) if ctx.needs_input_grad[2] else None, None, None
@@ -97,7 +100,7 @@ class _BatchNorm(torch.autograd.Function):
     ) -> Tensor:
         ctx.pick, ctx.is_training = pick, options["training"]
         wide = torch.promote_types(x.dtype, torch.float32)
-        named = options | {
+        named: dict[str, Any] = options | {
             "input": x,
             "running_mean": running[0],
             "running_var": running[1],
@@ -152,17 +155,11 @@ def _relu(call: StageCall, x: Tensor, inplace: bool = False) -> Tensor:
     return _ReLU.apply(x, inplace)
 
 # %% ../../nbs/api/sbp/convolutions.ipynb #039e7b7d
-_LEAN: dict[Any, Any] = {
-    F.conv3d: _convolution,
-    F.batch_norm: _batch_norm,
-    F.relu: _relu,
-    torch.relu: _relu,
-    Tensor.relu: _relu,
-}
+_LEAN: dict[Any, Any] = {F.conv3d: _convolution, F.batch_norm: _batch_norm} | dict.fromkeys(RELUS, _relu)
 
 
 class KeptSteps(TorchFunctionMode):
-    "Gives convolutions, BatchNorms and ReLUs on clips the gradients of the table, for the steps that `call` keeps."
+    "Makes convolutions, BatchNorms and ReLUs on clips store only the time steps that `call` keeps."
 
     def __init__(self, call: StageCall) -> None:
         self._call, self._saving_hook = call, saving_hook()

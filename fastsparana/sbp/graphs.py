@@ -94,6 +94,23 @@ def graph_nodes(tensors: Sequence[Tensor], stop: Callable[[Any], bool] = lambda 
         seen |= fresh
         waiting += fresh
 
+# %% ../../nbs/api/sbp/graphs.ipynb #99f28960
+def layer_norm_behind(x: Tensor) -> Any:
+    "The node of the layer norm that made `x`, if `x` can be made again from what that node has stored. Otherwise None."
+    node: Any = x.grad_fn
+    while type(node).__name__ == "AliasBackward0":  # a change of class
+        node = node.next_functions[0][0]
+    if type(node).__name__ != "NativeLayerNormBackward0" or torch_internals.tensor_version(x) or x.element_size() < 4:
+        return None
+    return None if torch_internals.norm_packed_input(node).unpack_hook else node  # a checkpoint unpacks only once
+
+
+def _output_of(norm: Any) -> Tensor:
+    y = (torch_internals.norm_input(norm) - torch_internals.norm_mean(norm)).mul_(torch_internals.norm_invstd(norm))
+    weight, bias = torch_internals.norm_weight(norm), torch_internals.norm_bias(norm)
+    y = y if weight is None else y.mul_(weight)
+    return (y if bias is None else y.add_(bias)).contiguous()
+
 # %% ../../nbs/api/sbp/graphs.ipynb #f9213d46
 # Maps stand-ins for the inputs, and the outputs' gradients, to pairs of a kept output and its gradient.
 Again = Callable[[Sequence[Tensor], Sequence[Tensor]], Sequence[tuple[Tensor, Tensor]]]
@@ -104,7 +121,8 @@ class _Deferred(torch.autograd.Function):
     def forward(ctx: Any, outputs: list[Tensor], again: Again, *inputs: Tensor) -> tuple[Tensor, ...]:
         kind = inputs[0].device.type
         ctx.again, ctx.autocast = again, (kind, autocast_now(kind))
-        ctx.save_for_backward(*inputs)
+        ctx.norms = list(map(layer_norm_behind, inputs))
+        ctx.save_for_backward(*(None if norm else x for x, norm in zip(inputs, ctx.norms, strict=True)))
         results = tuple(each.detach() for each in outputs)
         ctx.mark_non_differentiable(*(each for each in results if not (each.is_floating_point() or each.is_complex())))
         return results
@@ -112,13 +130,15 @@ class _Deferred(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *gradients_through(ctx, ctx.needs_input_grad[2:], grads)
+        inputs = [_output_of(norm) if norm else x for x, norm in zip(ctx.saved_tensors, ctx.norms, strict=True)]
+        return None, None, *gradients_through(ctx, inputs, grads)
 
 
-def gradients_through(ctx: Any, needs: Sequence[bool], grads: Sequence[Tensor]) -> list[Tensor | None]:
-    "The gradients of an autograd function's saved tensors, by way of its `ctx.again` under its `ctx.autocast`."
+def gradients_through(ctx: Any, inputs: Sequence[Tensor], grads: Sequence[Tensor]) -> list[Tensor | None]:
+    "The gradients of an autograd function's last `inputs`, by way of its `ctx.again` under its `ctx.autocast`."
+    needs = ctx.needs_input_grad[len(ctx.needs_input_grad) - len(inputs) :]
     # Gradients are taken for detached stand-ins and returned, so that each parameter's hooks, and DDP's, fire once.
-    leaves = [each.detach().requires_grad_(need) for each, need in zip(ctx.saved_tensors, needs, strict=True)]
+    leaves = [each.detach().requires_grad_(need) for each, need in zip(inputs, needs, strict=True)]
     with torch.enable_grad(), autocast_to(*ctx.autocast):
         pairs = [pair for pair in ctx.again(leaves, grads) if pair[0].requires_grad]
     if pairs:

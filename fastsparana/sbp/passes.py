@@ -57,7 +57,6 @@ class ForwardPass:
         self.visits: list[_Visit] = []
         self.calls: dict[str, FrameCall | TokenCall | StageCall] = {}
         self.token_calls: dict[Any, TokenCall] = {}
-        self.largest_block = 0  # the size of the largest input of a block under SBP
         self.counts: Counter[str] = Counter()
         self.loops: dict[str, int] = {}  # the clip length of each module that the model calls once for each step
         self.folded_frames = 0  # how many frames a found encoder was given as one batch
@@ -143,7 +142,7 @@ class ForwardPass:
         if (site.is_candidate and is_head) or 0 in shape:
             return None
         self.is_temporal &= site.is_candidate and len(clip) == 5 and tokens <= clip[0] * (max(clip[1:3]) + 1)
-        stride, self.largest_block = math.prod(x.shape[axes.stop :]), max(self.largest_block, x.numel())
+        stride = math.prod(x.shape[axes.stop :])
         key = shape, stride, class_tokens, site.ratio, site.cell
         if key not in self.token_calls:
             choice, units = token_units(self.draw, shape, self.settings.token_grid, site.cell)

@@ -59,7 +59,7 @@ def plot_kept_frames(
     module: str | None = None,  # Whose frames or tokens to show; by default the lowest module's
     ax: Axes | None = None,  # Where to draw
 ) -> Axes:
-    "Draw what the first clip of each of the last training batches kept."
+    "Draw the frames or tokens that kept their gradient, with a row for the first item of each recent batch."
     callbacks = [each for each in vars(source).get("cbs", [source]) if isinstance(each, SBPCallback)]
     history = [kept for callback in callbacks for kept in callback.kept_history if kept]
     if not history:

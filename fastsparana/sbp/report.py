@@ -125,7 +125,7 @@ def measure_sbp(
     plot: bool = True,  # Whether to draw memory and time against the ratio, and the frames that were kept
     **options: Any,  # Arguments of `SBPCallback`, such as `modules`
 ) -> pd.DataFrame:
-    "Peak memory and time of a training step: ordinary, checkpointed, and under SBP at each of `ratios`."
+    "Return a table of the peak memory and time of a training step: ordinary, checkpointed, and under SBP at each ratio."
     ratios = list(dict.fromkeys(ratios if isinstance(ratios, Sequence) else [ratios]))
     if not ratios or repeats < 1:
         raise ValueError("measure_sbp needs at least one ratio and one repeat.")

@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../../nbs/api/sbp/sites.ipynb #400e90da
 import difflib
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -119,17 +120,19 @@ def _frozen_at_the_bottom(model: nn.Module, blocks: list[str]) -> int:
     return 0
 
 
-def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, skips_frozen: bool) -> list[str]:
+def _found(model: nn.Module, blocks: list[str], whole_blocks: int | None, by_thirds: bool) -> list[str]:
     modules = dict(model.named_modules())
     encoders = outermost(name for name, m in modules.items() if is_time_distributed(m) and list(m.parameters()))
     if any(is_spatial(modules[name]) for name in encoders):
         return encoders
+    most = 2 if blocks and not by_thirds else math.inf  # each whole block costs a second forward pass
     blocks = blocks or ([] if encoders else stages_of(model))
     if blocks and whole_blocks is not None and whole_blocks >= len(blocks):
         raise ValueError(f"whole_blocks={whole_blocks} leaves none of the model's {len(blocks)} blocks to SBP.")
-    if skips_frozen and whole_blocks is None:
+    if not by_thirds and whole_blocks is None:
         blocks = blocks[_frozen_at_the_bottom(model, blocks) :]
-    return encoders + blocks[: len(blocks) - (round(len(blocks) / 3) if whole_blocks is None else whole_blocks)]
+    whole = round(min(len(blocks) / 3, most)) if whole_blocks is None else whole_blocks
+    return encoders + blocks[: len(blocks) - whole]
 
 
 def _names_of(model: nn.Module, wanted: Any) -> list[str]:
@@ -166,12 +169,15 @@ def _width(block: nn.Module) -> int:
     return next((each.normalized_shape[-1] for each in block.modules() if isinstance(each, nn.LayerNorm)), 0)
 
 # %% ../../nbs/api/sbp/sites.ipynb #089f3705
-def find_sites(model: nn.Module, settings: Settings, skips_frozen: bool = True) -> list[Site]:
-    "The modules of `model` that SBP applies to, each with its ratio."
+def find_sites(model: nn.Module, settings: Settings, by_thirds: bool = False) -> list[Site]:
+    """The modules of `model` that SBP applies to, each with its ratio.
+
+    `by_thirds`, or a list of ratios, takes the lower two thirds of the blocks, frozen or not. The length of such a list
+    and the groups of a stored optimizer depend on that division."""
     named, listed = settings.named(), settings.listed_ratios()
     blocks, units = blocks_of(model), []
     if named is None:
-        groups = [[name] for name in _found(model, blocks, settings.whole_blocks, skips_frozen and not listed)]
+        groups = [[name] for name in _found(model, blocks, settings.whole_blocks, by_thirds or bool(listed))]
     else:
         stock = [name for name, each in model.named_modules() if is_stock_block(each)]
         units = [[part for name in _names_of(model, m) for part in _expanded(model, name, stock)] for m in named]
@@ -238,8 +244,8 @@ def folded_encoders_of(model: nn.Module, settings: Settings, sites: Sequence[Sit
 
 
 def whole_blocks_of(model: nn.Module, sites: Sequence[Site]) -> list[nn.Module]:
-    "The blocks to checkpoint: those above the ones that SBP found, but for the last, whose backward pass comes first."
+    "The blocks above the ones that SBP found. They keep all their gradients, and are checkpointed."
     if not (sites[-1].is_block and sites[-1].is_candidate):
         return []
     blocks = blocks_of(model)
-    return [model.get_submodule(name) for name in blocks[blocks.index(sites[-1].name) + 1 : -1]]
+    return [model.get_submodule(name) for name in blocks[blocks.index(sites[-1].name) + 1 :]]

@@ -61,7 +61,7 @@ class ReadClip(Transform):
 
 # %% ../../nbs/api/video/data.ipynb #f44213e3
 class VideoBlock(TransformBlock):
-    "The input block for paths of video files. A batch is `(batch, time, channels, height, width)`, in RGB from 0 to 1."
+    "Turn paths of video files into batches of `(batch, time, channels, height, width)`, in RGB from 0 to 1."
 
     def __init__(
         self,
@@ -78,14 +78,14 @@ def get_video_files(
     recurse: bool = True,  # Whether to look in the folders within it
     folders: Iterable[str] | None = None,  # Look only in these folders of `path`
 ) -> L:
-    "The video files under `path`, known by their extensions. They are sorted, so a seeded split is the same anywhere."
+    "List the video files under `path`, by their extensions. They are sorted, so a seeded split is the same anywhere."
     if not (folder := Path(path).expanduser()).is_dir():
         raise FileNotFoundError(f"There is no folder of videos at {folder.absolute()}.")
     return get_files(folder, _EXTENSIONS.split(), recurse, folders).sorted()
 
 # %% ../../nbs/api/video/data.ipynb #57599816
 def verify_videos(paths: Iterable[str | os.PathLike[str]]) -> L:
-    "Those of `paths` from which a clip cannot be read. Damage between the frames of that clip may go unseen."
+    "List those of `paths` from which a clip cannot be read. Damage between the frames of that clip may go unseen."
     read, broken = ReadClip(16, 16, None, "TCHW"), L()
     for path in paths:
         try:

@@ -24,7 +24,7 @@ from fastsparana.core.overrides import override_attribute
 
 # %% ../../nbs/api/video/loader.ipynb #5bf58866
 class TensorVideo(TensorImage):
-    "A clip or a batch of clips. The last four axes are those of `axes`: time, channels, height and width."
+    "A tensor that holds a clip or a batch of clips. Its last four axes are time, channels, height and width."
 
     axes = "TCHW"
 

@@ -1,19 +1,42 @@
 import copy
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.fp16 import AMPMode, MixedPrecision
+from fastai.vision.all import (
+    CategoryBlock,
+    DataBlock,
+    Learner,
+    Normalize,
+    TimeDistributed,
+    aug_transforms,
+    parent_label,
+)
 from torch import nn
 
 from fastsparana.core.memory import peak_memory
 from fastsparana.sbp.callback import SBPCallback
 from fastsparana.sbp.context import stochastic_backprop
 from fastsparana.sbp.report import measure_sbp
-from tests.sbp.models import DOWNLOADABLE, KINDS, Apply, Video, clips, downloadable, encoder, learner, shaken
+from fastsparana.video.data import VideoBlock, get_video_files
+from tests.sbp.models import (
+    DOWNLOADABLE,
+    KINDS,
+    Apply,
+    Video,
+    clips,
+    downloadable,
+    encoder,
+    encoder_stack,
+    learner,
+    shaken,
+)
 from tests.sbp.oracles import OracleCallback, assert_matches_oracle, assert_same, oracle, step, trained
+from tests.sbp.test_convolutions import assert_follows_the_table, network
 
 
 def placed(model, inputs, device):
@@ -160,6 +183,8 @@ STEADY = {
     **{kind: (build, {}) for kind, build in MIXED.items() if "ViT" not in kind and kind != "pre-norm"},
     "rescaled frames": (KINDS["video"], {"rescale": True, "keep_ratio": 0.4}),
     "rescaled tokens": (KINDS["timm ViT"], {"rescale": True, "sampler": "checkerboard"}),
+    "post-norm": (lambda p: encoder_stack(p, batch_first=True), {"whole_blocks": 2}),
+    "3-D convolutions": (lambda p: (network(), [torch.randn(2, 2, 8, 4, 4)]), {"rescale": True}),
     "one step at a time": (lambda p: (Video(low_mem=True), [clips()]), {}),
     "folded": (lambda p: folded(p, True), {"modules": "cnn"}),
     "in chunks": (lambda p: folded(0, False), {"modules": "cnn"}),
@@ -190,3 +215,43 @@ def test_a_second_fit_waits_no_more_than_a_plain_learners(device, count_waits, k
         return count_waits(lambda: trained(learn, [], 1))
 
     assert waits(SBPCallback()) <= waits(Callback())
+
+
+@pytest.mark.without_float64
+def test_3d_convolutions_have_the_oracles_gradients(device):
+    assert assert_follows_the_table(*placed(network(), [torch.randn(2, 2, 8, 4, 4)], device), tolerance=1e-3)
+
+
+@pytest.mark.parametrize("layout", ["TCHW", "CTHW"])
+def test_a_fit_on_video_files_waits_no_more_than_a_plain_learners(device, count_waits, tmp_path, layout):
+    from tests.video.files import write
+
+    def waits(callback):
+        model = nn.Sequential(TimeDistributed(encoder()), nn.Flatten(), nn.Linear(48, 2))
+        if layout == "CTHW":
+            model = nn.Sequential(nn.Conv3d(3, 2, 1), *network(), nn.Flatten(), nn.Linear(32, 2))
+        trained(learn := Learner(dls, model, cbs=callback), [], 1)
+        return count_waits(lambda: trained(learn, [], 1))
+
+    for i in range(5):
+        (folder := tmp_path / "ab"[i % 2]).mkdir(exist_ok=True)
+        write(folder / f"{i}.avi", np.random.default_rng(i).integers(256, size=(8, 8, 8, 3), dtype=np.uint8), "ffv1")
+    dls = DataBlock(
+        (VideoBlock(8, 8, layout=layout), CategoryBlock),
+        get_items=get_video_files,
+        get_y=parent_label,
+        batch_tfms=[*aug_transforms(max_warp=0), Normalize()],
+    ).dataloaders(tmp_path, bs=2, num_workers=0, device=device)
+    assert dls.one_batch()[0].device.type == device.type
+    assert waits(sbp := SBPCallback()) <= waits(Callback())
+    assert all(mask.float().mean() == 0.25 for mask in sbp.kept_history[-1].values()) and sbp.kept_history[-1]
+
+
+def test_a_memory_budget_is_measured_on_the_device_or_refused(device):
+    learn = learner_on(device, "video", cbs=(sbp := SBPCallback(memory="1GB")))
+    if device.type == "cuda":
+        trained(learn, [], 1)
+        assert sbp.keep_ratio == 1
+    else:
+        with pytest.raises(ValueError, match="where the allocator reports"):
+            trained(learn, [], 1)

@@ -343,3 +343,37 @@ def test_class_tokens_make_blocks_of_named_modules_that_are_not_found():
     model = Apply(lambda self, x: self.second(self.first(x)), first=OwnBlock(), second=OwnBlock())
     kept = assert_matches_oracle(model, image(2, 9, 8), modules=["first", "second"], class_tokens=1)
     assert not blocks_of(model) and [(mask[0, 0], mask.sum()) for mask in kept.values()] == [(True, 3)] * 2
+
+
+def post_norm_stack(blocks, width=8, **options):
+    layer = nn.TransformerEncoderLayer(width, 2, 4 * width, batch_first=True, **options)
+    return shaken(nn.TransformerEncoder(layer, blocks, enable_nested_tensor=False))
+
+
+def test_a_post_norm_block_stores_only_the_inputs_of_its_norms():
+    def peak(blocks):
+        model = post_norm_stack(blocks, 16, dropout=0.0)
+        with stochastic_backprop(model, 1 / 16, whole_blocks=2):
+            model(x).sum().backward()
+            return peak_memory(lambda: model(x).sum().backward())
+
+    x = torch.randn(8, 32, 16)
+    assert 2 < (peak(8) - peak(4)) / 4 / x.nbytes < 2.5
+
+
+NORMS_BELOW = {
+    "plain": lambda self, x: self.norm(x),
+    "transposed": lambda self, x: self.norm(x.mT),
+    "no parameters": lambda self, x: F.layer_norm(x, (8, 8)),
+    "changed unseen": lambda self, x: torch.no_grad()(torch.Tensor.add_)(self.norm(x), 1),
+    "checkpointed": lambda self, x: checkpoint(self.norm, x, use_reentrant=False),
+    "fastai's class": lambda self, x: self.norm(x.as_subclass(TensorImage)),
+}
+
+
+@pytest.mark.parametrize("name", NORMS_BELOW)
+def test_a_norms_output_is_made_again_exactly(name):
+    model = nn.Sequential(shaken(Apply(NORMS_BELOW[name], norm=nn.LayerNorm(8))), post_norm_stack(3, dropout=0.2))
+    reference, inputs = copy.deepcopy(model), image(2, 8, 8)
+    with stochastic_backprop(model, 1, whole_blocks=2):
+        assert_same(step(model, inputs), step(reference, inputs))

@@ -29,6 +29,7 @@ def step_peak(learn, ratio):
         return max(peak_memory(lambda: learn.loss_func(learn.model(x), y).backward()) for _ in range(2))
 
 
+@pytest.mark.slow
 def test_the_highest_ratio_that_fits_is_taken_and_training_is_as_with_that_ratio(capsys):
     limit = (step_peak(long_clips(), 10 / 16) + step_peak(long_clips(), 11 / 16)) // 2
     actual = trained(long_clips(), sbp := SBPCallback(memory=limit))
@@ -50,6 +51,7 @@ def test_the_least_that_a_refusal_names_is_enough():
         trained(learn, SBPCallback(memory=0.95 * bytes_in(least)), 1)
 
 
+@pytest.mark.slow
 def test_each_fit_measures_the_batch_as_callbacks_leave_it():
     class Enlarge(Callback):
         def before_batch(self):

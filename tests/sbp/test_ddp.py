@@ -7,6 +7,7 @@ import sys
 from itertools import product
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -36,6 +37,7 @@ def one_rank(rank, store):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_gradients_are_the_mean_of_the_ranks_oracles(tmp_path):
     root, environment = Path(__file__).parents[2], os.environ | {"OMP_NUM_THREADS": "1"}
     if sys.platform == "linux":

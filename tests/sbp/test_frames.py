@@ -19,6 +19,7 @@ from tests.sbp.models import (
     Video,
     clips,
     encoder,
+    shaken,
 )
 from tests.sbp.oracles import assert_matches_oracle, assert_same, oracle, step
 
@@ -325,6 +326,34 @@ def test_autocast(norm, sampler, low_mem):
         assert_same([actual["outputs"], actual["buffers"]], [ordinary["outputs"], ordinary["buffers"]], 0)
         found, wanted = (each["grads"]["0.module.0.weight"] for each in (actual, ordinary))
         assert (found - wanted).norm() < 0.03 * wanted.norm() if ratio == 1 else found.any()
+
+
+AFTER_NORM = {
+    "ReLU": lambda self, y: self.conv(y.relu()) * y,
+    "ReLU in place": lambda self, y: F.max_pool2d(F.relu(y, inplace=True), 2) + self.conv(y)[..., :3, :3],
+    "no ReLU": lambda self, y: self.conv(y),
+    "changed before the ReLU": lambda self, y: self.conv(y.sub_(0.5).relu()),
+    "changed after it": lambda self, y: self.conv(y.relu().clone().mul_(2)),
+}
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, TensorImage])
+@pytest.mark.parametrize("name", AFTER_NORM)
+def test_what_follows_a_batchnorm_is_made_again_exactly(name, kind):
+    after = Apply(AFTER_NORM[name], conv=nn.Conv2d(4, 4, 3, padding=1))
+    model = nn.Sequential(TimeDistributed(shaken(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4), after))))
+    assert_matches_oracle(model, [torch.randn(2, 8, 3, 6, 6).as_subclass(kind)], steps=2)
+
+
+def test_the_relu_of_a_batchnorm_is_not_stored():
+    def peak(activation):
+        layers = [nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), activation) for _ in range(16)]
+        model = nn.Sequential(TimeDistributed(nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1))))
+        with stochastic_backprop(model):
+            return peak_memory(lambda: model(x).sum().backward())
+
+    x = torch.randn(2, 16, 3, 16, 16)
+    assert peak(nn.ReLU(inplace=True)) < 0.65 * peak(nn.Tanh())
 
 
 @pytest.mark.parametrize("norm, limit", [(True, 0.4), (False, 0.35)])

@@ -175,6 +175,7 @@ def test_measuring_changes_nothing(kind):
     assert_same(trained(learn, []), trained(untouched, []), 0)
 
 
+@pytest.mark.slow
 def test_measuring_follows_frozen_batchnorm_and_survives_running_out_of_memory():
     x, y = torch.randn(2, 32, 3, 16, 16), torch.zeros(2, 32, dtype=torch.long)
     dls = DataLoaders.from_dsets(list(zip(x, y, strict=True)), [], bs=2, num_workers=0)

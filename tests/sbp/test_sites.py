@@ -41,9 +41,19 @@ def test_a_decoder_after_the_encoder_is_a_head():
     assert applied_to(nn.Sequential(TimeDistributed(encoder()), decoder), clips()) == ["0"]
 
 
-@pytest.mark.parametrize("blocks, whole, expected", [(1, None, 1), (2, None, 1), (12, None, 8), (4, 0, 4), (4, 3, 1)])
+@pytest.mark.parametrize(
+    "blocks, whole, expected", [(1, None, 1), (2, None, 1), (6, None, 4), (12, None, 10), (4, 0, 4), (4, 3, 1)]
+)
 def test_the_top_blocks_are_left_whole(blocks, whole, expected):
     assert len(applied_to(layers(blocks), torch.randn(2, 8, 6), whole_blocks=whole)) == expected
+
+
+def test_a_list_of_ratios_and_the_splitter_divide_a_deep_model_by_thirds():
+    model = layers(12)
+    with stochastic_backprop(model, [0.25] * 8) as sbp:
+        model(torch.randn(2, 8, 6))
+    lower, upper = sbp_splitter(model)
+    assert len(sbp.kept) == 8 and len(lower) == 2 * len(upper)
 
 
 def test_ways_to_name_blocks():

@@ -200,6 +200,7 @@ def test_hooks_on_any_layer_take_their_ordinary_effect(name):
     ],
     ids=["swin3d_t", "vit_b_16", "timm"],
 )
+@pytest.mark.slow
 def test_the_real_models(build, shape):
     torch.set_default_dtype(torch.float32)
     model, inputs = build(), image(*shape)
@@ -208,7 +209,7 @@ def test_the_real_models(build, shape):
         actual = step(model, inputs)
     with oracle(model, sbp.kept):
         assert_same(actual, step(model, inputs), 1e-3)
-    assert len(sbp.kept) == 8
+    assert len(sbp.kept) == 10
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -121,6 +121,7 @@ class BlockRun:
 
     block: nn.Module
     call: TokenCall | None
+    by_branch: bool = True  # or else the checkpoint spans the whole block
     nodes: list[weakref.ref[Any]] = field(default_factory=list)  # of the graph, through which the kept tokens go
 
     @property
@@ -139,7 +140,7 @@ class BlockRun:
             tensors = [each for each in tensors_of((args, kwargs)) if each.ndim]
         if not can_follow(tensors[0]):
             return forward(*args, **kwargs)
-        trace = Trace(tensors[0], tensors[1:], self._end_branch if self.call else None)
+        trace = Trace(tensors[0], tensors[1:], self._end_branch if self.by_branch else None)
         with ExitStack() as stack:
             if "torch._dynamo" in sys.modules:  # a compiled part of the block would compile the trace with it
                 stack.enter_context(torch.compiler.set_stance("force_eager"))

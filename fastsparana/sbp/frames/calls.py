@@ -74,9 +74,8 @@ class _Graft(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        first = 3 + len(grads)
         if ctx.call.settled(grads) is not ctx.call:
-            return *[None] * first, *gradients_through(ctx, ctx.needs_input_grad[first:], grads)
+            return *[None] * (3 + len(grads)), *gradients_through(ctx, ctx.saved_tensors, grads)
         ctx.again = None  # which would hold the recorded pass for as long as anyone holds the loss
         pairs = zip(grads, ctx.shapes, strict=True)
         kept = [None if grad is None or 0 in shape else ctx.call.kept_gradient(grad, shape) for grad, shape in pairs]

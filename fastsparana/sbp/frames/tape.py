@@ -9,7 +9,7 @@ __all__ = []
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,7 +23,8 @@ from fastsparana.core.devices import RandomState
 from fastsparana.core.overrides import override_attribute
 from fastsparana.sbp.attention import attention_arguments, attention_as_now, opened_multi_head_attention
 from fastsparana.sbp.frames.checks import check_repeated
-from fastsparana.sbp.graphs import deferred, plain, tensors_of, typed_like
+from fastsparana.sbp.frames.remade import Remade
+from fastsparana.sbp.graphs import deferred, plain, saving_hook, tensors_of, typed_like
 from fastsparana.sbp.picks import Bits, NotSeparableError, Pick
 
 aten = torch.ops.aten
@@ -31,12 +32,22 @@ _FEW_SAMPLES = 256
 _SAVES_INVSTD = ("cpu", "cuda")  # MPS's BatchNorm saves the variance instead, and others have not been tried
 
 # %% ../../../nbs/api/sbp/frames/tape.ipynb #d38a1867
+def _normalised(x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor) -> Tensor:
+    return torch.native_batch_norm(x, weight, bias, mean, invstd**-2, False, 0.0, 0.0)[0]
+
+
 class _KeptBatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, mean: Tensor, invstd: Tensor, exact: Any) -> Tensor:
         x = x if exact is None else torch.empty_like(x).copy_(exact)
         ctx.save_for_backward(x, weight, mean, invstd)
-        return torch.native_batch_norm(x, weight, bias, mean, invstd**-2, False, 0.0, 0.0)[0]
+        return _normalised(x, weight, bias, mean, invstd)
+
+    @staticmethod
+    @torch.no_grad()
+    def output_of(ctx: Any, bias: Any) -> Tensor:
+        x, weight, mean, invstd = ctx.saved_tensors
+        return _normalised(x, weight, bias, mean, invstd)
 
     @staticmethod
     @once_differentiable
@@ -130,6 +141,9 @@ class _Listener(TorchFunctionMode):
             if layers > 1 and dropout and is_training:
                 with torch.backends.cudnn.flags(enabled=False):
                     return function(*args, **kwargs)
+        return self._other_call(function, args, kwargs)
+
+    def _other_call(self, function: Any, args: Any, kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
     def _operator(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -207,6 +221,7 @@ class Playback(_Listener):
     check: bool = False
     position: int = 0
     on_call: Callable[["Playback"], None] = lambda playback: None  # called before each torch function
+    _remade: Remade = field(default_factory=Remade, init=False)
 
     @contextmanager
     def playing(self) -> Iterator[None]:
@@ -221,6 +236,9 @@ class Playback(_Listener):
 
     def _before_call(self, args: Any, kwargs: Any) -> None:
         self.on_call(self)
+
+    def _other_call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        return self._remade.call(function, args, kwargs)
 
     def _noise(self, operator: Any, args: Any, kwargs: Any) -> Any:
         drawn = [each.unpacked() if isinstance(each, Bits) else each for each in self._next_entry(operator)]
@@ -242,7 +260,10 @@ class Playback(_Listener):
             if self.check:
                 check_repeated(exact, x)
         weight, bias = (None if named[name] is None else named[name].to(mean.dtype) for name in ("weight", "bias"))
-        return typed_like(_kept_batch_norm(plain(x), weight, bias, mean, invstd, exact), x)
+        y = typed_like(normed := _kept_batch_norm(plain(x), weight, bias, mean, invstd, exact), x)
+        if normed.grad_fn and x.device.type in _SAVES_INVSTD and not saving_hook():
+            self._remade.note(y, partial(_KeptBatchNorm.output_of, normed.grad_fn, bias))
+        return y
 
     def _attention(self, args: Any, kwargs: Any) -> Tensor:
         attend, random, shapes = self._next_entry(F.scaled_dot_product_attention)
