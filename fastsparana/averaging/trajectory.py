@@ -151,7 +151,7 @@ class RunningAverage(ScopedCallback):
 
 # %% ../../nbs/api/averaging/trajectory.ipynb #9b983337
 class SWACallback(RunningAverage):
-    "Stochastic weight averaging (arXiv 1803.05407): the mean of the weights at the end of each epoch after `start`."
+    "Keeps the mean of the weights that end each epoch after `start`: stochastic weight averaging (arXiv 1803.05407)."
 
     _own_rates: list[float] | None = None
 
@@ -189,7 +189,7 @@ class SWACallback(RunningAverage):
 
 # %% ../../nbs/api/averaging/trajectory.ipynb #a136ba46
 class EMACallback(RunningAverage):
-    "An exponential moving average: after each optimizer step, average ← decay × average + (1 − decay) × weights."
+    "Keeps a moving average of the weights: after each step, average ← decay × average + (1 − decay) × weights."
 
     reads_sparse_gradients = True
 

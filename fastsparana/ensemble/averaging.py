@@ -128,7 +128,10 @@ class MemberAveraging(ScopedCallback):
 # %% ../../nbs/api/ensemble/averaging.ipynb #f44213ae
 @dataclass(frozen=True)
 class PAPA:
-    "Population parameter averaging (arXiv 2304.03094): w ← alpha w + (1 − alpha) mean. The paper syncs every 10 steps."
+    """A rule that moves each member towards the mean: w ← alpha w + (1 − alpha) mean.
+
+    This is population parameter averaging (arXiv 2304.03094). The paper applies it every 10 steps.
+    """
 
     alpha: float = 0.99  # The share of its own weights that a member keeps
 
@@ -139,7 +142,7 @@ class PAPA:
 # %% ../../nbs/api/ensemble/averaging.ipynb #75534eb0
 @dataclass(frozen=True)
 class DiLoCo:
-    "Distributed low-communication training (arXiv 2311.08105): an outer Nesterov step on the members' mean change."
+    "A rule that takes a Nesterov step along the members' mean change since the last average (arXiv 2311.08105)."
 
     lr: float = 0.7  # Rate of the outer step
     momentum: float = 0.9  # Momentum of the outer step

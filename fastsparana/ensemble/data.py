@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 # %% ../../nbs/api/ensemble/data.ipynb #882237be
 class DPEMDataset:
-    "Several datasets side by side, one for each member. A shorter source starts again until the longest ends."
+    "Joins several datasets, one for each member. A shorter one starts again until the longest ends."
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class DPEMDataset:
 
 # %% ../../nbs/api/ensemble/data.ipynb #ba3e17ef
 class DPEMSynthDataset(DPEMDataset):
-    "`m` sources of points on the line y = 2x + b, with noise."
+    "Makes `m` datasets of noisy points on the line y = 2x + b, one for each member."
 
     def __init__(
         self,

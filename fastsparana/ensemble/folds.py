@@ -90,19 +90,25 @@ def oof_preds(
     members: Any = None,  # The numbers of the members to use, such as those of one setting; by default all
     with_loss: bool = False,  # Whether to return each row's loss as well
 ) -> tuple[Any, ...]:
-    "For each training row in order, the mean prediction of the members that held it out (NaN if none did), and its target."
+    """Return the out-of-fold prediction and the target of each training row, in the order of the rows.
+
+    A row's prediction is the mean over the members that held it out, or NaN if none did.
+    """
     return _out_of_fold(self, members, with_loss)
 
 # %% ../../nbs/api/ensemble/folds.ipynb #27481ece
 @patch
 def oof_scores(self: Learner) -> pd.DataFrame:
-    "The loss and the metrics of each member on the rows that it held out, which for a bootstrap are its out-of-bag rows."
+    "Return a table of each member's loss and metrics on the rows that it held out (for a bootstrap, out of bag)."
     return self.member_scores(HeldOutLoader(_folds_of(self).held_out_sets()))
 
 # %% ../../nbs/api/ensemble/folds.ipynb #af2bd26f
 @patch
 def member_folds(self: Learner) -> Tensor:
-    "For each training row, the number of the fold that holds it out, or -1. Without a grid that is the member's number."
+    """Return, for each training row, the number of the fold that holds it out, or -1 if none does.
+
+    Without a grid, a fold's number is its member's.
+    """
     data = _folds_of(self)
     held_out, folds = data.held_out_rows(), torch.full((count_rows(as_fastai_loader(self.dls.train)),), -1)
     for members, rows in held_out.items():
@@ -154,7 +160,7 @@ def oof_interpretation(
     self: Learner,
     members: Any = None,  # As for `oof_preds`
 ) -> Interpretation:
-    "fastai's `Interpretation` of the out-of-fold predictions, with top losses and, for classes, the confusion matrix."
+    "Return fastai's `Interpretation` of the out-of-fold predictions, for top losses and the confusion matrix."
     return (_OutOfFoldClasses if hasattr(self.dls.train, "vocab") else _OutOfFold)(self, members)
 
 # %% ../../nbs/api/ensemble/folds.ipynb #c6512959
@@ -165,7 +171,10 @@ def grid_scores(
     maximize: bool | None = None,  # As for `best_member`
     dl: Any = None,  # The data to score on; by default the held-out folds if there are any, or else the validation set
 ) -> pd.DataFrame:
-    "A row for each setting, best first, with the mean and the standard deviation of its members' scores, and their numbers."
+    """Return a table with a row for each setting of the grid, best first.
+
+    A row has the mean and the standard deviation of its members' scores, and the numbers of those members.
+    """
     ensemble_in(self, "grid_scores")
     callback = ensemble_callback_of(self)
     has_folds = callback is not None and dl is None and callback.member_data().fingerprint is not None

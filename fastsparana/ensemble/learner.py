@@ -41,7 +41,7 @@ def ensemble_learner(
     groups: Any = None,  # For a splitter: a column's name, a function of an item, or a value for each row
     **kwargs: Any,  # Passed to `Learner`, and all written for one model
 ) -> Learner:
-    "A `Learner` for many models, each of which trains as it would alone."
+    "Build a `Learner` that trains many models from `modelfn` in one fit, each as it would train alone."
     if not isinstance(dls, DataLoaders):
         raise TypeError(f"dls must be a DataLoaders, not a {type(dls).__name__}. Pass a list of sources as data=.")
     if isinstance(modelfn, nn.Module | Learner) or not callable(modelfn):

@@ -46,7 +46,7 @@ DDP_REFUSAL = (
 
 # %% ../../nbs/api/ensemble/module.ipynb #599b0b2d
 class DataParallelEnsembleModule(StackedMembers):
-    "`n` models of one architecture, with stacked parameters. An output has the shape `(batch, n, ...)`."
+    "Stacks `n` models of one architecture and runs them together. An output has the shape `(batch, n, ...)`."
 
     _runner: Runner
     _trained: bool  # whether a backward pass has reached the members
@@ -89,7 +89,7 @@ class DataParallelEnsembleModule(StackedMembers):
         common_start: bool = False,  # Whether they were trained from the same weights, and so can be averaged
         backend: str = "auto",  # As for the constructor
     ) -> Self:
-        "An ensemble of existing models."
+        "Build an ensemble from copies of `models`."
         ensemble = cls(len(models), iter(models).__next__, backend)
         ensemble._trained, ensemble._common_start = True, common_start or ensemble.members_equal()
         return ensemble
@@ -110,23 +110,23 @@ class DataParallelEnsembleModule(StackedMembers):
 
     @property
     def backend(self) -> str:
-        "How the members last ran (bmm, vmap or loop), and why. Before the first call, how they are expected to."
+        "Names the way that the members last ran (bmm, vmap or loop) and why, or the expected way before any call."
         return self._runner.describe(self)
 
     @property
     def diverged(self) -> list[int]:
-        "The members with a weight that is NaN or infinite. Averages and predictions leave them out."
+        "Lists the members that have a NaN or infinite weight. Averages and predictions leave them out."
         return (~finite_members(list(self.parameters()))).nonzero().flatten().tolist()
 
     def member_model(self, i: int) -> nn.Module:
-        "A copy of member `i`, as a plain module."
+        "Return a copy of member `i` as a plain module."
         if not isinstance(i, Integral) or not -self.world_size <= int(i) < self.world_size:
             raise IndexError(f"There is no member {i!r} in an ensemble of {self.world_size}.")
         with self._runner.lock:
             return unstack_module(self.stacked, int(i), self._runner.attributes[int(i)])
 
     def models(self) -> list[nn.Module]:
-        """Each member as a plain module over the ensemble's own weights, so that edits take effect.
+        """Return each member as a plain module that uses the ensemble's own weights, so that edits take effect.
 
         The ensemble's next fit leaves them behind as copies. Those that a callback asks for stay live, and have the
         gradients too during its event.
@@ -168,7 +168,10 @@ class DataParallelEnsembleModule(StackedMembers):
         self,
         members: Sequence[int] | None = None,  # Which to average; by default all that have not diverged
     ) -> nn.Module:
-        "One plain module with the mean weights and buffers. `Learner.averaged` also recomputes BatchNorm statistics."
+        """Return a plain module with the members' mean weights and buffers.
+
+        `Learner.averaged` also recomputes its BatchNorm statistics.
+        """
         chosen = self.members_to_average(members)
         if len(chosen) > 1 and not self.started_alike():
             warnings.warn(NO_COMMON_START, stacklevel=2)
@@ -218,7 +221,7 @@ class DataParallelEnsembleModule(StackedMembers):
             yield
 
     def gathered(self) -> "DataParallelEnsembleModule":
-        "One ensemble with copies of the members of all ranks. Every rank must call this."
+        "Return one ensemble with copies of the members of all ranks. Every rank must call this."
         own = [{name: t.cpu() for name, t in self.member_model(i).state_dict().items()} for i in range(self.world_size)]
         states = [state for each in from_every_rank(own) for state in each]
         models = [self.member_model(i % self.world_size) for i in range(len(states))]
@@ -260,11 +263,11 @@ class DataParallelEnsembleModule(StackedMembers):
         self._data_epochs += 1
 
     def note_folds(self, fingerprint: int | None) -> None:
-        "Record that each member trains on its part of the items with that fingerprint or, for None, in any other way."
+        "Record the `fingerprint` of the folds that the members now train on, or None if they train without folds."
         self._folds = fingerprint if fingerprint is not None and self.kept_to_folds(fingerprint) else _NO_FOLDS
 
     def kept_to_folds(self, fingerprint: int) -> bool:
-        "Whether no member is known to have learnt from anything but its part of the items with that fingerprint."
+        "Whether the members, as far as is known, have trained only on the folds that have this `fingerprint`."
         return self._folds in (0, fingerprint)
 
     # While a call runs, the tree holds one member's tensors, so other threads wait before they read it.

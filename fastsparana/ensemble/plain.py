@@ -73,7 +73,10 @@ def _own_dls(dls: DataLoaders, callback: EnsembleCallback | None, members: Seque
 def learner_like(
     learn: Learner, model: nn.Module, members: Sequence[int], label: str = "averaged", first: Any = None
 ) -> Learner:
-    "A Learner like `learn` for `model`, which stands for `members`, with `label` in its files' names and a `first` callback."
+    """A Learner like `learn` around `model`, which was made from `members`.
+
+    The names of its files get `label`, and `first` goes before its other callbacks.
+    """
     splitter = learn.splitter
     splitter = splitter.args[0] if getattr(splitter, "func", None) is split_one_model else splitter
     names = ("opt_func", "lr", "wd", "wd_bn_bias", "train_bn", "moms", "path", "model_dir")
@@ -133,7 +136,7 @@ def member(
     self: Learner,
     i: int,  # Which member
 ) -> Learner:
-    "A plain `Learner` over a copy of member `i`."
+    "Return a plain `Learner` with a copy of member `i`."
     return learner_like(self, ensemble_in(self, "member").member_model(i), [i])
 
 # %% ../../nbs/api/ensemble/plain.ipynb #14b85019
@@ -143,7 +146,7 @@ def averaged(
     members: Sequence[int] | None = None,  # Which to average; by default all that have not diverged
     bn_batches: int | None = None,  # Batches on which to recompute BatchNorm statistics; by default an epoch
 ) -> Learner:
-    "A plain `Learner` over the mean of the members' weights: the uniform soup."
+    "Return a plain `Learner` whose model has the mean of the members' weights, which is known as the uniform soup."
     soup = uniform_soup(self, members, bn_batches)
     if not self.model.started_alike():
         check_soup(self, soup)

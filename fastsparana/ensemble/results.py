@@ -58,7 +58,7 @@ def best_first(scores: pd.DataFrame, monitor: str, maximize: bool | None) -> tup
 # %% ../../nbs/api/ensemble/results.ipynb #b90dd7be
 @patch
 def member_history(self: Learner) -> pd.DataFrame:
-    "A row for each epoch of the last fit and each member, with its losses and metrics, until it stopped."
+    "Return a table of the last fit, with each member's losses and metrics in every epoch that it trained."
     with adapted(self, "member_history") as callback:
         records = callback.epoch_records()
     if not records:
@@ -72,7 +72,7 @@ def member_scores(
     self: Learner,
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> pd.DataFrame:
-    "The loss and the metrics of each member as it is now (NaN if it has diverged), its settings and any weight in a selection."
+    "Return a table of each member's present loss and metrics (NaN if diverged), settings and selection weight."
     with adapted(self, "member_scores") as callback:
         with side_pass(self, validation_data(callback, dl)) as steps:
             for _ in steps:
@@ -90,7 +90,7 @@ def best_member(
     maximize: bool | None = None,  # Whether more is better; needed unless the name is that of a usual metric
     dl: Any = None,  # The data to score on; by default the validation set
 ) -> Learner:
-    "A plain `Learner` over the member that scores best. Its `members` attribute says which that is."
+    "Return a plain `Learner` with a copy of the best member. Its `members` attribute says which that is."
     return self.member(best_first(self.member_scores(dl), monitor, maximize)[0][0])
 
 # %% ../../nbs/api/ensemble/results.ipynb #d437362a
@@ -102,7 +102,7 @@ def greedy_soup(
     dl: Any = None,  # The data to score on; by default the validation set
     bn_batches: int | None = None,  # Batches on which to recompute BatchNorm statistics; by default an epoch
 ) -> Learner:
-    "A plain `Learner` over the mean weights of the members that help. Its `members` attribute lists them."
+    "Return a plain `Learner` with the mean weights of the members that improve it, which its `members` lists."
     ranked, sign = best_first(self.member_scores(dl), monitor, maximize)
 
     def soup_of(members: list[int]) -> Learner:
@@ -141,7 +141,7 @@ def member_preds(
     ds_idx: int = 1,  # Which of `dls` to predict on, if `dl` is None
     dl: Any = None,  # The data to predict on
 ) -> tuple[Tensor, Any]:
-    "Like `get_preds`, with each member's predictions: `(items, n, ...)`, and the targets."
+    "Return each member's predictions, in the shape `(items, n, ...)`, and the targets."
     return _predictions(self, "member_preds", ds_idx, dl)
 
 # %% ../../nbs/api/ensemble/results.ipynb #20b55e3c
@@ -151,7 +151,10 @@ def disagreement(
     ds_idx: int = 1,  # Which of `dls` to predict on, if `dl` is None
     dl: Any = None,  # The data to predict on
 ) -> Tensor:
-    "For each item, the standard deviation of the live members' predictions, as a root mean square over the outputs."
+    """Return, for each item, how far the members' predictions lie apart.
+
+    That is their standard deviation, as a root mean square over the outputs. Diverged members are left out.
+    """
     predictions, diverged = _predictions(self, "disagreement", ds_idx, dl)[0], set(self.model.diverged)
     live = predictions[:, [i for i in range(self.model.world_size) if i not in diverged]]
     return live.float().var(1, correction=0).reshape(len(live), -1).mean(1).sqrt()

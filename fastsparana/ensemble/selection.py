@@ -155,7 +155,7 @@ def greedy_ensemble(
     dl: Any = None,  # The data to score on; by default the validation set
     picks: int = 32,  # The most members to pick, with replacement
 ) -> Learner:
-    "A `Learner` over copies of the members that predict best together. Its `members` attribute lists them."
+    "Return a `Learner` with copies of the members that predict best together, which its `members` lists."
     with adapted(self, "greedy_ensemble") as callback:
         sign, outputs, loader = _sign(self, monitor, maximize), _Outputs(), validation_data(callback, dl)
         with side_pass(self, loader) as steps:

@@ -8,6 +8,7 @@ __all__ = []
 # %% ../../nbs/api/ensemble/shapes.ipynb #25fc9584
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from functools import partial
 from typing import Any, NoReturn
 
@@ -192,10 +193,36 @@ def finite_in(model: Any, pick: Callable[[Tensor], Tensor | None] = Tensor.detac
     return torch.cat(found)[upload(torch.tensor([i for _, members in parts for i in members]).argsort(), device)]
 
 # %% ../../nbs/api/ensemble/shapes.ipynb #1a6da655
-def _layout(model: nn.Module) -> tuple[Any, ...]:
+_DROPOUTS = nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d
+
+
+def _layout(model: Any, ignored: tuple[type, ...] = ()) -> tuple[Any, ...] | None:
+    if not isinstance(model, nn.Module):
+        return None
     tensors = (*model.named_parameters(), *model.named_buffers())
-    layers = tuple((name, type(each)) for name, each in model.named_modules())
+    layers = tuple((name, type(each)) for name, each in model.named_modules() if type(each) not in ignored)
     return layers, tuple((name, t.shape, t.dtype, t.requires_grad) for name, t in tensors)
+
+
+def _dropouts_of_twins(models: Sequence[Any]) -> list[dict[str, nn.Module]]:
+    "For each model, the dropout layers of all `models` that differ from it in nothing else, by their paths."
+    kinds, found = [_layout(model, (*_DROPOUTS, nn.Identity)) for model in models], dict[Any, dict[str, nn.Module]]()
+    for kind, model in zip(kinds, models, strict=True):
+        layers = model.named_modules() if kind else ()
+        found.setdefault(kind, {}).update({path: each for path, each in layers if type(each) in _DROPOUTS})
+    return [found[kind] for kind in kinds]
+
+
+def _with_dropouts(model: Any, dropouts: dict[str, nn.Module]) -> Any:
+    "`model` with a dropout of rate 0 where it has left one out, as fastai's layers do. No other layer changes its name."
+    for path, dropout in dropouts.items():
+        parent_path, _, name = path.rpartition(".")
+        parent = model.get_submodule(parent_path)
+        is_next = type(parent).forward is nn.Sequential.forward and name == str(len(parent))
+        if type(getattr(parent, name, None)) is nn.Identity or (is_next and not hasattr(parent, name)):
+            parent.add_module(name, idle := deepcopy(dropout))
+            vars(idle)["p"] = 0.0
+    return model
 
 
 def build_ensemble(builders: Sequence[Callable[[], nn.Module]], backend: str) -> Any:
@@ -204,12 +231,14 @@ def build_ensemble(builders: Sequence[Callable[[], nn.Module]], backend: str) ->
     if len(distinct) == 1:
         return DataParallelEnsembleModule(len(builders), builders[0], backend)
     firsts, groups = {build: build() for build in distinct}, dict[Any, list[int]]()
-    layouts = {build: _layout(model) if isinstance(model, nn.Module) else None for build, model in firsts.items()}
+    dropouts = dict(zip(firsts, _dropouts_of_twins(list(firsts.values())), strict=True))
+    layouts = {build: _layout(_with_dropouts(model, dropouts[build])) for build, model in firsts.items()}
     for member, build in enumerate(builders):
         groups.setdefault(layouts[build], []).append(member)
 
     def part(members: list[int]) -> DataParallelEnsembleModule:
-        models = (firsts.pop(builders[i]) if builders[i] in firsts else builders[i]() for i in members)
+        own = (builders[i] for i in members)
+        models = (firsts.pop(build) if build in firsts else _with_dropouts(build(), dropouts[build]) for build in own)
         return DataParallelEnsembleModule(len(members), models.__next__, backend)
 
     parts = [(part(members), members) for members in groups.values()]

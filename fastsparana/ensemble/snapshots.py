@@ -84,7 +84,7 @@ class FGECallback(ScopedCallback):
 
     @property
     def snapshots(self) -> list[dict[str, Tensor]]:
-        "The weights and statistics of each snapshot, for `model.load_state_dict(snapshot, strict=False)`."
+        "Holds the weights and statistics of each snapshot, for `model.load_state_dict(snapshot, strict=False)`."
         if (buffers := self._stored_buffers()) is not None:
             opt = self.learn.opt
             names = {id(p): name for name, p in self.learn.model.named_parameters()}

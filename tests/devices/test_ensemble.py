@@ -184,7 +184,7 @@ STEADY = {
     [
         *(("tabular", case) for case in STEADY),
         *((name, "shared") for name in ("mlp", "lstm", "transformer", "sparse")),
-        *(("mlp", "fp16"), ("sparse", "mean")),
+        *(("mlp", "fp16"), ("mlp", "dropouts"), ("lstm", "dropouts"), ("sparse", "mean")),
     ],
 )
 def test_a_steady_step_waits_no_more_than_a_plain_learners(make_dls, count_waits, name, case):
@@ -202,5 +202,11 @@ def test_a_steady_step_waits_no_more_than_a_plain_learners(make_dls, count_waits
         (learn.to_fp16(init_scale=8.0) if case == "fp16" else learn).fit(1)
         return sum(waits[2:4])
 
-    ours = waits_of_two_steps(together(dls, modelfn, 2, **STEADY.get(case, dict)()))
+    def with_dropout(rate):
+        return nn.Sequential(modelfn(), nn.Dropout(rate))
+
+    if case == "dropouts":
+        ours = waits_of_two_steps(together(dls, with_dropout, None, grid={"rate": [0.1, 0.3]}))
+    else:
+        ours = waits_of_two_steps(together(dls, modelfn, 2, **STEADY.get(case, dict)()))
     assert ours <= waits_of_two_steps(alone(dls, modelfn()))

@@ -4,12 +4,14 @@ import pytest
 import torch
 from fastai.basics import SGD, Callback, accuracy, load_learner, set_seed
 from fastai.callback.training import GradientClip
+from fastai.layers import LinBnDrop
 from sklearn.model_selection import KFold
 from torch import nn
 
 from fastsparana.averaging.trajectory import EMACallback
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.learner import ensemble_learner
+from fastsparana.ensemble.shapes import parts_of
 from tests.ensemble.support import alone, assert_same_weights, make_dls, mlp, quiet, together
 
 
@@ -37,6 +39,31 @@ def test_each_setting_trains_as_alone(cbs):
         solo.fit_one_cycle(2, scores.lr[i].item())
         assert_same_weights(learn.model.member_model(i), model)
         assert scores.valid_loss[i] == pytest.approx(solo.validate()[0], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("first", "batches"),
+    [
+        (lambda p: LinBnDrop(6, 8, p=p, act=nn.ReLU(), lin_first=True), 1),
+        (lambda p: nn.Sequential(nn.Dropout(p) if p else nn.Identity(), nn.Linear(6, 8)), 1),
+        (lambda p: LinBnDrop(6, 8, p=p), 2),  # Here a dropout changes the name of the linear layer.
+    ],
+)
+def test_members_that_leave_out_a_dropout_join_the_batch_of_those_that_have_it(first, batches):
+    def model(p):
+        return nn.Sequential(first(p), nn.Linear(8, 3))
+
+    dls = make_dls()
+    learn = together(dls, model, 2, grid={"p": [0, 0.3, 0.6]}, opt_func=SGD)
+    assert len(parts_of(learn.model)) == batches
+    solo = alone(dls, model(0), opt_func=SGD)
+    solo.model.load_state_dict(learn.model.member_model(1).state_dict())
+    for each in (learn, solo):
+        each.fit(2, 0.1)
+    assert "loop" not in learn.model.backend
+    assert_same_weights(learn.model.member_model(1), solo.model)
+    rates = [[each.p for each in member.modules() if type(each) is nn.Dropout] for member in learn.model.models()]
+    assert list(map(sum, rates)) == [0, 0, 0.3, 0.3, 0.6, 0.6]
 
 
 def test_settings_share_their_folds_and_get_a_mean_and_a_spread():

@@ -11,6 +11,8 @@ import torch
 from tests.ensemble.spread import SCENARIOS, run
 from tests.ensemble.support import mlp
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):

@@ -109,12 +109,12 @@ def run_perceptron(slots: Slots, inputs: Inputs) -> Tensor:
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #bb369d17
 @contextmanager
-def _batching(forwards: dict[Any, Any], autocast: bool) -> Iterator[None]:
+def _batching(forwards: dict[Any, Any], autocast: bool, chains: bool) -> Iterator[None]:
     before = {module: vars(module).get("forward") for module in forwards}
     try:
         for module, forward in forwards.items():
             vars(module)["forward"] = forward
-        with BatchingRules(autocast):
+        with BatchingRules(autocast, chains):
             yield
     finally:
         for module, forward in before.items():
@@ -143,7 +143,7 @@ def run_vmap(
             chained_forwards([each for each in slots.modules.values() if each not in forwards]) if chains else {}
         )
         tensors = [stack if at in common else next(own) for at, stack in enumerate(stacks)]
-        return _call_batched(slots, tensors, own_inputs, _batching(forwards, autocast))
+        return _call_batched(slots, tensors, own_inputs, _batching(forwards, autocast, chains))
 
     with slots.running_stacks(common) as stacks, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "There is a performance drop")
@@ -153,7 +153,7 @@ def run_vmap(
 
 # %% ../../../nbs/api/ensemble/engine/backends.ipynb #5643e53b
 class _DenseGradient(torch.autograd.Function):
-    "The identity, before which a sparse gradient becomes one that can be stacked."
+    "Passes a row on unchanged, and makes its gradient dense so that it can be stacked."
 
     @staticmethod
     def forward(ctx: Any, row: Tensor) -> Tensor:

@@ -6,9 +6,9 @@
 __all__ = []
 
 # %% ../../../nbs/api/ensemble/engine/batches.ipynb #111c7c56
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -53,6 +53,17 @@ def map_tensors(function: Callable[..., Any], value: Any, *others: Any) -> Any:
 def plain(tensor: Tensor) -> Tensor:
     "`tensor` without its subclass, whose dispatch costs more than a small operation."
     return tensor if type(tensor) is Tensor else tensor.as_subclass(Tensor)
+
+
+@lru_cache(maxsize=256)
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    "`values` as a vector that stays on `device` for the next call, and so must not be changed."
+    with torch.inference_mode(False):
+        return upload(torch.tensor(values, dtype=dtype, device="cpu"), device)
+
+
+def member_index(members: Iterable[int], device: torch.device) -> Tensor:
+    return constant(tuple(members), torch.int64, device)
 
 
 def as_member_batch(tensor: Tensor) -> Tensor:
@@ -114,7 +125,7 @@ def of_members(value: Any, members: Sequence[int]) -> Any:
     def select(tensor: Tensor) -> Tensor:
         if not isinstance(tensor, MemberBatch):
             return tensor
-        return as_member_batch(members_first(members_first(tensor)[upload(torch.tensor(members), tensor.device)]))
+        return as_member_batch(members_first(members_first(tensor)[member_index(members, tensor.device)]))
 
     return map_tensors(select, value)
 
@@ -127,7 +138,7 @@ def filled_up(output: Any, members: Sequence[int], n: int) -> Any:
         return PerMember(entries[at] for at in places.values())
 
     def fill(tensor: Tensor) -> Tensor:
-        rows, index = members_first(tensor), upload(torch.tensor(list(places.values())), tensor.device)
+        rows, index = members_first(tensor), member_index(places.values(), tensor.device)
         return members_first(torch.cat([rows, rows[:1].detach()]).index_select(0, index))
 
     return map_tensors(fill, output)

@@ -26,7 +26,7 @@ _CONVERSIONS = {"to", "cpu", "cuda", "half", "bfloat16", "float", "double"}
 
 # %% ../../../nbs/api/ensemble/engine/frozen.ipynb #d943fb03
 class _Watched(Tensor):
-    "A view of a shared stack."
+    "A shared stack or a view of one. A write to it first gives each member its own copy of the weights."
 
     _root: "_Watched"  # which a stack itself lacks
     _again: Callable[[], Tensor]  # makes the view anew
@@ -50,7 +50,7 @@ class _Watched(Tensor):
             return _unwatched(self, _bare(self).clone())
         return shared_stack(shared_row(self).clone(), len(self))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(_unwatched(self, _bare(self)))
 
 

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastsparana.core.devices import upload
-from fastsparana.ensemble.engine.batches import on_stacks
+from fastsparana.ensemble.engine.batches import constant, on_stacks
 from fastsparana.ensemble.engine.stacking import Attributes
 
 _ARITHMETIC = "add sub mul truediv pow".split()  # noqa: SIM905
@@ -52,7 +51,7 @@ class MemberNumber:
     def _beside(self, tensor: Tensor) -> Tensor:
         "The values as a scalar that `vmap` batches."
         dtype = torch.promote_types(tensor.dtype, torch.float32)
-        return on_stacks(lambda: upload(torch.tensor(self.values, dtype=dtype), tensor.device))
+        return on_stacks(lambda: constant(self.values, dtype, tensor.device))
 
     def __bool__(self) -> bool:
         return self._compare(operator.ne, 0)

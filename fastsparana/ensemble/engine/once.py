@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
-from fastsparana.core.devices import upload
-from fastsparana.ensemble.engine.batches import has_batched
+from fastsparana.ensemble.engine.batches import has_batched, member_index
 from fastsparana.ensemble.engine.frozen import can_share, is_shared, share_if_equal
 from fastsparana.ensemble.engine.slots import Slots
 
@@ -39,9 +38,9 @@ def common_positions(slots: Slots) -> frozenset[int]:
         return frozenset()
     frozen = [own for own in slots.positions.values() if not any(slots.tensors[at].requires_grad for at in own)]
     others = sorted({at for own in frozen for at in own if slots.tensors[at].layout is torch.strided} - shared)
-    index, device = torch.tensor(slots.members), slots.tensors[0].device
+    device = slots.tensors[0].device
     rows = (slots.tensors[at] for at in others)
-    rows = (each if slots.all_run else each[upload(index, each.device)] for each in rows)
+    rows = (each if slots.all_run else each[member_index(slots.members, each.device)] for each in rows)
     flags = [(each == each[0]).all().to(device) for each in rows]
     equal = shared | {
         at for at, agrees in zip(others, torch.stack(flags).tolist() if flags else (), strict=True) if agrees

@@ -143,21 +143,21 @@ CONVOLUTIONS: set[Any] = {F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.co
 RULES: dict[Callable[..., Any], Callable[..., Any]] = {
     **RECURRENT,
     **DROPOUTS,
-    F.linear: _linear,
     F.embedding: _embedding,
     F.batch_norm: _batch_norm,
     F.scaled_dot_product_attention: _attention,
     F.multi_head_attention_forward: lambda *args, **kwargs: _multi_head_attention()(*args, **kwargs),
 }
+_CHAIN_RULES = RULES | {F.linear: _linear}
 _AUTOCAST_RULES = RULES | {function: partial(_autocast, function) for function in (F.linear, *CONVOLUTIONS)}
 
 
 class BatchingRules(TorchFunctionMode):
     "Sends the calls that have a rule there."
 
-    def __init__(self, autocast: bool = False) -> None:
+    def __init__(self, autocast: bool = False, chains: bool = False) -> None:
         super().__init__()
-        self.rules = _AUTOCAST_RULES if autocast else RULES
+        self.rules = _AUTOCAST_RULES if autocast else _CHAIN_RULES if chains else RULES
         self.level = torch_internals.functorch_level()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from fastsparana.core import torch_internals
-from fastsparana.core.devices import RandomState, upload
+from fastsparana.core.devices import RandomState
 from fastsparana.core.members import module_tree
+from fastsparana.ensemble.engine.batches import member_index
 from fastsparana.ensemble.engine.cpu.serving import gradient_to_add_to
 from fastsparana.ensemble.engine.frozen import is_shared, shared_row
 from fastsparana.ensemble.engine.stacking import TORCH_ATTRIBUTES, Attributes, own_attributes, set_attribute
@@ -130,7 +131,7 @@ class Slots:
         if self.all_run and not common:
             yield self.tensors
             return
-        index = upload(torch.tensor(self.members), self.tensors[0].device)
+        index = member_index(self.members, self.tensors[0].device)
 
         def rows(at: int, stack: Tensor) -> Tensor:
             if at in common:

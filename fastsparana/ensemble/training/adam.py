@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fastsparana.core import torch_internals
-from fastsparana.core.devices import upload
+from fastsparana.ensemble.engine.batches import member_index
 from fastsparana.ensemble.engine.cpu.serving import kernel_module, kernels_serve
 
 _SMALLEST_STEP = 2**16  # weights: fewer do not repay the kernel
@@ -64,7 +64,7 @@ def members_adamw(
         ones[list(skipping)] = 0
         kernel_module("adam").step(lists, torch.stack([*vectors, ones], dim=1), mom, sqr_mom)
     elif skipping:
-        index = upload(torch.tensor([i for i in range(len(lr)) if i not in skipping], dtype=torch.int64), lr.device)
+        index = member_index((i for i in range(len(lr)) if i not in skipping), lr.device)
         rows = [[stack[index] for stack in each] for each in lists]
         _with_torch(rows, mom, sqr_mom, [vector[index] for vector in vectors])
         for at in (0, 2, 3):

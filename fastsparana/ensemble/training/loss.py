@@ -142,7 +142,7 @@ def vmapped(function: Callable[..., Any], prediction: Any, targets: Sequence[Any
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #666eec3e
 class DPEMLoss:
-    "`lossfn` for each member of an ensemble. It reports the members' mean and back-propagates their sum."
+    "Applies `lossfn` to each member of an ensemble. It reports the mean and back-propagates the sum."
 
     latest: Sequence[Tensor] = ()  # the members' losses in the last two calls, since MixUp makes two for a batch
     with_graphs: list[Tensor] | None = None  # while this is a list, it collects them undetached
@@ -273,7 +273,7 @@ def dpemloss(
     lossfn: Callable[..., Tensor],  # A loss written for one model
     reduction: str | None = None,  # Passed on to `lossfn`
 ) -> Tensor:
-    "`DPEMLoss` as a function, for use with `partial`."
+    "Return what `DPEMLoss(lossfn)` gives for `prediction` and `targets`. This form is for use with `partial`."
     return DPEMLoss(lossfn)(prediction, *targets, reduction=reduction)
 
 # %% ../../../nbs/api/ensemble/training/loss.ipynb #ef76ce75

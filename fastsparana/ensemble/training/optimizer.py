@@ -22,6 +22,7 @@ from fastsparana.core.devices import upload
 from fastsparana.core.members import per_member
 from fastsparana.core.optimizer_state import innermost, optimized_parameters, parameter_state
 from fastsparana.core.overrides import override_attribute
+from fastsparana.ensemble.engine.batches import member_index
 from fastsparana.ensemble.training.adam import fused_adamw, kernel_takes, members_adamw
 
 # %% ../../../nbs/api/ensemble/training/optimizer.ipynb #7cf95bf3
@@ -303,7 +304,7 @@ def _is_for_each(value: Any, stack: Tensor) -> bool:
 def _only_rows(opt: Any, p: Tensor, members: list[int]) -> Iterator[None]:
     "In this block `p`, its gradient and its state are those of `members` alone, who then keep what has changed."
     state, data, gradient = parameter_state(opt, p), p.data, p.grad
-    before, index = dict(state), upload(torch.tensor(members), p.device)
+    before, index = dict(state), member_index(members, p.device)
     try:
         state.update({key: value.to(p.device)[index] for key, value in before.items() if _is_for_each(value, data)})
         state.update({_OTHER_STATE: [before[_OTHER_STATE][i] for i in members]} if _OTHER_STATE in state else {})
@@ -382,7 +383,7 @@ def _step_wrapper(step: Callable[[], Any], parts: Sequence[_Part]) -> None:
     stacks = [
         (p.data, sorted(part.skipping)) for part in parts if part.skipping for p in part.stacks if p.requires_grad
     ]
-    places = [(stack, upload(torch.tensor(members), stack.device)) for stack, members in stacks]
+    places = [(stack, member_index(members, stack.device)) for stack, members in stacks]
     kept = [stack[index] for stack, index in places]
     step()
     for (stack, index), rows in zip(places, kept, strict=True):

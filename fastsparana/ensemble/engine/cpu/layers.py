@@ -7,15 +7,14 @@ __all__ = []
 
 # %% ../../../../nbs/api/ensemble/engine/cpu/layers.ipynb #ec89afe2
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastsparana.core.devices import upload
 from fastsparana.core.members import per_member
+from fastsparana.ensemble.engine.batches import constant
 from fastsparana.ensemble.engine.cpu.serving import SMALLEST_STACK, gradient_to_add_to, kernel_module, kernels_serve
 
 # %% ../../../../nbs/api/ensemble/engine/cpu/layers.ipynb #1001b6fd
@@ -75,18 +74,12 @@ class _Dropout(torch.autograd.Function):
         return dx, None, None
 
 
-@lru_cache(maxsize=64)
-def _shares_kept(rates: tuple[float, ...], device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return upload(1 - torch.tensor(rates, dtype=torch.float32, device="cpu"), device)
-
-
 def dropout(x: Tensor, rates: Sequence[float]) -> Tensor:
     "`F.dropout` in training mode, with a rate for each member, on any device."
     if x.numel() >= SMALLEST_STACK and kernels_serve(x):
         return _Dropout.apply(x, rates, mask_keys(len(rates)))
     if min(rates) == max(rates):
         return F.dropout(x, rates[0])
-    kept = per_member(_shares_kept(tuple(rates), x.device), x)
+    kept = 1 - per_member(constant(tuple(rates), torch.float32, x.device), x)
     mask = torch.rand(x.shape, dtype=torch.float32, device=x.device) < kept
     return x * torch.where(mask, 1 / kept, 0).to(x.dtype)
