@@ -12,7 +12,7 @@ import time
 import warnings
 import zipfile
 from copy import deepcopy
-from itertools import chain, islice, repeat
+from itertools import chain, islice, product, repeat
 
 import torch
 import torch.nn.functional as F
@@ -164,11 +164,14 @@ def recovery(arguments):
 def flops(_):
     import timm
 
-    dense, images, rows = timm.create_model("resnet18.a1_in1k", pretrained=True), torch.randn(1, 3, 224, 224), []
-    for budget in (None, 0.2, 0.1):
-        total = layer_table(prune(deepcopy(dense), 0.9, flops=budget, dl=[images]), images).loc["total"]
-        rows.append([budget, f"{total.sparsity:.1%}", f"{total.useful_flops / total.flops:.1%}"])
-    print_table(["flops=", "sparsity", "multiply-adds kept"], rows)
+    torch.manual_seed(0)
+    images, rows = torch.randn(1, 3, 224, 224), []
+    for pretrained, budget in product((True, False), (None, 0.2, 0.1)):
+        model = prune(timm.create_model("resnet18.a1_in1k", pretrained=pretrained), 0.9, flops=budget, dl=[images])
+        total = layer_table(model, images).loc["total"]
+        weights = "pretrained" if pretrained else "random"
+        rows.append([weights, budget, f"{total.sparsity:.1%}", f"{total.useful_flops / total.flops:.1%}"])
+    print_table(["weights", "flops=", "sparsity", "multiply-adds kept"], rows)
 
 
 if __name__ == "__main__":
@@ -179,7 +182,7 @@ if __name__ == "__main__":
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--sparsity", type=float, default=0.5)
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, to score")
-    parser.add_argument("--steps", type=int, default=1732, help="of recovery; 433 make an epoch")
+    parser.add_argument("--steps", type=int, default=433, help="of recovery; 433 make an epoch")
     parser.add_argument("--lr", type=float, default=5e-4)
     parser.add_argument(
         "--bfloat16", action="store_true", help="run the teacher in it, on a CPU that has instructions for it"
