@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn.grad import conv2d_weight, conv3d_input
+from torch.nn.grad import conv2d_weight
 from torch.overrides import TorchFunctionMode
 
 from fastsparana.sbp.frames.layouts import FrameLayout
@@ -68,7 +68,10 @@ class _Convolution(torch.autograd.Function):
                 taps.append(conv2d_weight(frames, weight[:, :, 0].shape, met.flatten(0, 1), *plane))
             grad_weight = torch.stack(taps, 2)
         if ctx.needs_input_grad[0]:
-            grad_x = conv3d_input(ctx.shape, weight.to(grad.dtype), grad, *ctx.geometry)
+            # `conv3d_input` would allocate a stand-in for the whole input.
+            axes = zip(ctx.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+            unreached = [(n + 2 * pad - gap * (size - 1) - 1) % step for n, size, step, pad, gap in axes]
+            grad_x = F.conv_transpose3d(grad, weight.to(grad.dtype), None, stride, padding, unreached, groups, dilation)
         return grad_x, grad_weight, grad.sum((0, 2, 3, 4)) if ctx.needs_input_grad[2] else None, None, None
 
 
