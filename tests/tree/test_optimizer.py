@@ -27,16 +27,17 @@ class Layouts(Callback):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("rows", [[1, 4, 5], [4, 1, 4]], ids=["distinct", "repeated"])
-def test_adagrad_matches_torch(dtype, sparse, rows):
+@pytest.mark.parametrize("unit", [1.0, 1e25])
+def test_adagrad_matches_torch(dtype, sparse, rows, unit):
     ours, theirs = (
         nn.Embedding.from_pretrained(torch.ones(9, 21, dtype=dtype), False, sparse=s) for s in (sparse, False)
     )
-    opt = Adagrad(ours.parameters(), lr=0.1, wd=0.5, eps=1e-6, initial_sum=0.01)
+    opt = Adagrad(ours.parameters(), lr=0.1, wd=0.5, eps=1e-6, initial_sum=0.01, loss_unit=unit)
     oracle = torch.optim.Adagrad(theirs.parameters(), lr=0.1, eps=1e-6, initial_accumulator_value=0.01)
     for step in range(4):
         weights = torch.randn(3, 21)
-        for table in (ours, theirs):
-            (table(torch.tensor(rows) + step) * weights).sum().backward()
+        for table, factor in ((ours, unit), (theirs, 1)):
+            (table(torch.tensor(rows) + step) * weights * factor).sum().backward()
         theirs.weight.data.mul_(1 - 0.1 * 0.5)
         for each in (opt, oracle):
             each.step()
