@@ -16,7 +16,7 @@ CASES = pytest.mark.parametrize("case", [linear_case, conv_case])
 def tiny_caches(monkeypatch):
     """Small layers then take many blocks, panels and chunks, as large ones do."""
     sizes = {"_LEVEL_1": 512, "_LEVEL_2": 4096, "_WIDEST_IN_CACHE": 8192, "_PANEL": 1024, "_PLANES": 1}
-    for name, size in (sizes | {"_SHORTEST_RUN": 1, "_PIECE": 512}).items():
+    for name, size in (sizes | {"_SHORTEST_RUN": 1}).items():
         monkeypatch.setattr(cpu, name, size)
     for planner in ("_plan", "_planes_plan"):
         monkeypatch.setattr(cpu, planner, getattr(cpu, planner).__wrapped__)

@@ -17,7 +17,6 @@ from . import cpu_patches as patches
 from . import cpu_planes as planes
 from . import cpu_products as products
 from . import cpu_tiles as tiles
-from .cpu_lookahead import LIST_SIZE
 from .planes import Geometry, geometry_of, output_size
 from .threads import run, scratch, threads_for
 from fastsparana.kernels.vectors import LANES
@@ -32,7 +31,6 @@ _INTEGER_TILE = 3 * 2**17  # entries of 16 bits
 _LARGEST_TILE = 2**22
 _ALL_TILES = 2**25
 _PANEL = 32 * 1024  # the sums that are finished before the next ones start
-_PIECE = 32 * 1024  # the source lines that are brought in together, where one panel holds all the sums
 _PLANES = 2**17  # the planes that one thread works on at a time
 _SHORTEST_RUN = 8  # weights of one line in one block: fewer do not repay loading and storing the line's sums
 _FEW_SAMPLES = 2
@@ -47,7 +45,6 @@ class _LinearPlan(NamedTuple):
     width: int  # samples in a tile
     block: int  # source lines that are used together
     panel: int  # lines of sums that are computed together
-    piece: int  # source lines that are brought in together
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -75,16 +72,11 @@ def _plan(samples: int, n_sources: int, n_lines: int, nnz: int, forward: bool) -
     # The forward loop of a narrow tile takes 8 weights a step, so it needs longer runs.
     step = 8 if forward and width <= products.NARROW else 1
     block = _block_size(n_sources, width, nnz / n_lines / step)
-    in_pieces = n_lines < n_sources and n_lines * width <= _LEVEL_2 < n_sources * width
-    in_use = n_sources if not forward or (block * width > 2 * _LEVEL_1 and not in_pieces) else block
-    # With very few weights the time goes in moving activations, and half the width leaves room to fetch them ahead.
-    if width == 128 and (in_use * width > _WIDEST_IN_CACHE or nnz < 16 * n_lines):
+    in_use = n_sources if forward and block * width > 2 * _LEVEL_1 else block
+    if width == 128 and in_use * width > _WIDEST_IN_CACHE:
         width, block = 64, _block_size(n_sources, 64, nnz / n_lines)
-    if in_pieces:
-        block = min(block, _ceil_div(_PIECE, width))
-        return _LinearPlan(width, block, n_lines, _ceil_div(_PIECE, width) // block * block)
     panels = _ceil_div(n_lines * width, _PANEL)
-    return _LinearPlan(width, block, 16 * _ceil_div(n_lines, 16 * panels), n_sources)
+    return _LinearPlan(width, block, 16 * _ceil_div(n_lines, 16 * panels))
 
 
 def _affordable(parts: int, tile: int) -> int:
@@ -117,20 +109,20 @@ def linear(x: Tensor, values: Tensor, crow: Tensor, col: Tensor, bias: Tensor | 
 
 
 def _tiled_forward(plan: _LinearPlan, decode: int, operands: tuple[int, ...], scales: int, room: int) -> None:
-    (width, _, panel, piece), (nnz, n_rows, _, _, _, samples) = plan, operands[4:]
-    own = (piece + panel) * width
+    (width, _, panel), (nnz, n_rows, n_columns, _, _, samples) = plan, operands[4:]
+    own = (n_columns + panel) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own + 2 * room)
-    _memory, buffers = scratch(parts * own, parts * (panel + 16), 2 * parts * LIST_SIZE, parts * room, parts * room)
+    _memory, buffers = scratch(parts * own, parts * (panel + 16), parts * room, parts * room)
     kernels = (products.row_products(width, False).address, tiles.transpose.address, decode)
-    _check(run(tiles.linear_forward, parts, *kernels, *operands, *plan, *buffers[:3], scales, room, *buffers[3:]))
+    _check(run(tiles.linear_forward, parts, *kernels, *operands, *plan, *buffers[:2], scales, room, *buffers[2:]))
 
 
 @functools.lru_cache(maxsize=1024)
 def _bitmap_plan(samples: int, n_columns: int, n_rows: int, nnz: int) -> _LinearPlan:
     """A panel is decoded whole, so it is short enough for its weights to stay in the cache."""
-    width, block, panel, _ = _plan(samples, n_columns, n_rows, nnz, True)
+    width, block, panel = _plan(samples, n_columns, n_rows, nnz, True)
     most = _DECODED if block == n_columns else 8 * _DECODED
-    return _LinearPlan(width, block, min(panel, 16 * _ceil_div(most * n_rows, 16 * max(nnz, 1))), n_columns)
+    return _LinearPlan(width, block, min(panel, 16 * _ceil_div(most * n_rows, 16 * max(nnz, 1))))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -148,9 +140,8 @@ def _integer_forward(operands: tuple[int, ...], scales: int) -> bool:
     width, room = _integer_width(samples, n_columns), integers.room_for(n_columns)
     own = (n_columns // 2 + integers.PANEL + 2) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own)
-    _memory, (lines, col, weights, lists) = scratch(parts * own, parts * room, parts * room, 2 * parts * LIST_SIZE)
-    buffers = (room, lines, col, weights, lists)
-    return run(integers.integer_forward(width), parts, tiles.transpose.address, *operands, scales, *buffers)
+    _memory, buffers = scratch(parts * own, parts * room, parts * room)
+    return run(integers.integer_forward(width), parts, tiles.transpose.address, *operands, scales, room, *buffers)
 
 
 def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
@@ -241,9 +232,9 @@ def linear_backward(
         _check(run(products.few_samples_backward, 1, *matrix, *map(_address, (grad, x, dx, dv)), samples))
         return [dx, dv, grad.sum(0) if needs[2] else None]
     dx, dv, db = _empty_gradients(x, values, n_rows, needs)
-    width, block, panel, piece = plan = _plan(samples, n_rows, n_columns, nnz, False)
-    parts = _affordable(parts, piece * width)
-    copies, own = min(parts, _ceil_div(samples, width)), (parts * (piece + 2 * panel) * width, 2 * parts * LIST_SIZE)
+    width, block, panel = plan = _plan(samples, n_rows, n_columns, nnz, False)
+    parts = _affordable(parts, n_rows * width)
+    copies, own = min(parts, _ceil_div(samples, width)), (parts * (n_rows + 2 * panel) * width,)
     regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, own)
     kernels = (products.column_products(width, *needs[:2]).address, tiles.transpose.address)
     operands = (grad.data_ptr(), x.data_ptr() if needs[1] else 0, _address(dx), samples, *plan)
@@ -287,7 +278,7 @@ def conv2d(
     band, pitch, width, layouts, offsets, _, _ = _planes_plan(geometry, count, channels, n_rows, parts, True)
     block, own = taps * _block_size(channels, phases * _footprint(geometry, width), nnz / n_rows), channels * phases
     parts = _affordable(parts, (own + n_rows) * pitch)
-    _memory, buffers = scratch(parts * (own + n_rows) * pitch, parts * (n_rows + 16), 2 * parts * LIST_SIZE)
+    _memory, buffers = scratch(parts * (own + n_rows) * pitch, parts * (n_rows + 16))
     y = x.new_empty(count, n_rows, *output_size(size, window))
     kernels = (products.row_products(width, True).address, planes.move_band.address)
     matrix = (*map(_address, (crow, col, values, bias)), nnz, n_rows, channels * taps, offsets.data_ptr())
@@ -347,7 +338,7 @@ def channels_last_conv2d(
     block = 16 * min(_ceil_div(_SHORTEST_RUN * n_rows * channels, 16 * max(nnz, 1)), _ceil_div(channels, 16))
     room = (LANES + block) * pitch + n_rows * outputs + 16 * _ceil_div(channels + n_rows, 16)
     parts = _affordable(threads_for(y.numel() // n_rows * (nnz + 4 * n_rows)), room)
-    _memory, buffers = scratch(parts * room, parts * (n_rows + 16), 2 * parts * (2 * pitch + outputs))
+    _memory, buffers = scratch(parts * room, parts * (n_rows + 16), 2 * parts * (pitch + outputs))
     matrix = (*map(_address, (crow, col, values, bias)), nnz, plan.offsets.data_ptr(), window[0] * window[1])
     images = (x.data_ptr(), y.data_ptr(), count, *plan.grid, plan.layouts.data_ptr())
     _check(run(patches.patches_forward(plan.spots), parts, *matrix, *images, block, room, *buffers))

@@ -13,9 +13,8 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import float32, int64, types
 
-from fastsparana.kernels.jit import Floats, Ints, Longs, Native, helper
+from fastsparana.kernels.jit import Floats, Ints, Native, helper
 from fastsparana.kernels.sparse.cpu_bitmaps import bytes_at, int8_at, unpack_row
-from fastsparana.kernels.sparse.cpu_lookahead import LIST_SIZE, fetch, list_lines
 from fastsparana.kernels.sparse.cpu_tiles import share
 from fastsparana.kernels.vectors import (
     FEATURES,
@@ -191,27 +190,22 @@ def integer_forward(width: int) -> Native:
     def multiply_integers(
         part: int, parts: int, transpose: int, crow: Ints, bitmap: int, values: int, bias: Floats, nnz: int,
         n_rows: int, n_columns: int, x: Floats, y: Floats, samples: int, scales: Floats, room: int, scratch: Floats,
-        columns: Ints, pairs: Floats, lists: Longs,
+        columns: Ints, pairs: Floats,
     ) -> int:  # fmt: skip
-        lines, ahead = at(scratch, part * (n_columns // 2 + PANEL + 2) * width), at(lists, part * LIST_SIZE)
+        lines = at(scratch, part * (n_columns // 2 + PANEL + 2) * width)
         steps, out = at(lines, (n_columns // 2 + 1) * width), at(lines, (n_columns // 2 + 2) * width)
         col, weights = at(columns, part * room), at(pairs, part * room)
         tiles, pitch = (samples + width - 1) // width, (n_columns + 31) // 32 * 4
         for tile in range(tiles):
             first, last = share(part, parts, tiles, tile, n_rows)
-            sample, panels = tile * width, (last - first + PANEL - 1) // PANEL
-            count, coming = min(width, samples - sample), min(width, samples - sample - width) * n_columns
-            if panels > 0 and not _round_tile(at(x, sample * n_columns), count, n_columns, width, lines, steps):
+            sample, count = tile * width, min(width, samples - tile * width)
+            if first < last and not _round_tile(at(x, sample * n_columns), count, n_columns, width, lines, steps):
                 return 1
-            for i in range(panels):
-                low, high = first + i * PANEL, min(first + (i + 1) * PANEL, last)
-                ahead[0] = fetched = 0
-                list_lines(ahead, at(y, sample * n_rows + low), n_rows, count, high - low)
-                list_lines(ahead, at(x, (sample + width) * n_columns + coming * i // panels), 0, 1, coming // panels)
-                pace = ahead[0] // (high - low) + 1
+            for low in range(first, last, PANEL):
+                high = min(low + PANEL, last)
                 for row in range(low, high):
                     start, end = int64(crow[row]), int64(crow[row + 1])
-                    length, fetched = end - start, fetch(at(ahead, 1), fetched, ahead[0], pace)
+                    length = end - start
                     for byte in range(0, pitch, 64):
                         prefetch_for_later(bytes_at(bitmap), row * pitch + byte + 4096)
                     found = unpack_row(bitmap + row * pitch, pitch, col, 0, room - 24)

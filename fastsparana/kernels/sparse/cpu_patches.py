@@ -20,12 +20,10 @@ from fastsparana.kernels.vectors import (
     address_of,
     at,
     call_llvm,
-    floats_at,
     given,
     intrinsic,
     opaque,
     prefetch,
-    prefetch_for_later,
     splat,
     splatted,
     store,
@@ -144,8 +142,8 @@ def patches_forward(spots: tuple[int, ...]) -> Native:
         lines = at(scratch, part * room + LANES * pitch)  # The last square moves back to fit, into this margin.
         sums = at(lines, block * pitch)
         zeros, unused = at(sums, n_rows * size), at(sums, n_rows * size + channels)
-        own_cursors, inputs = at(cursors, part * (n_rows + 16)), at(addresses, part * (2 * pitch + size))
-        coming, outputs = at(inputs, pitch), at(inputs, 2 * pitch)
+        own_cursors, inputs = at(cursors, part * (n_rows + 16)), at(addresses, part * (pitch + size))
+        outputs = at(inputs, pitch)
         for channel in range(channels):
             zeros[channel] = 0
         if not rows_are_valid(crow, 0, n_rows, nnz):
@@ -157,9 +155,7 @@ def patches_forward(spots: tuple[int, ...]) -> Native:
                 continue
             first, last = first * LANES, n_rows if last == n_rows // LANES else last * LANES
             _locate(inputs, x, zeros, layouts, tile, count, rows, columns)
-            _locate(coming, x, zeros, layouts, tile + 1, count, rows, columns)
             _locate(outputs, y, unused, at(layouts, 9), tile, count, rows, columns)
-            pace = (pitch + last - first - 1) // (last - first)
             for low in range(0, channels, block):
                 high = min(low + block, channels)
                 for channel in range(low, high, LANES):
@@ -167,12 +163,7 @@ def patches_forward(spots: tuple[int, ...]) -> Native:
                     for i in range(0, pitch, LANES):
                         _to_lines(at(inputs, i), start, at(lines, (start - low) * pitch + i), pitch)
                 source, lowest, span = at(lines, -low * pitch), low * taps, uint64((high - low) * taps)
-                ahead, next_channel = (inputs, high) if high < channels else (coming, 0)
                 for row in range(first, last):
-                    for i in range((row - first) * pace, min((row - first + 1) * pace, pitch)):
-                        prefetch_for_later(floats_at(ahead[i]), next_channel)
-                    for i in range(row % LANES, size if high == channels else 0, LANES):
-                        prefetch_for_later(floats_at(outputs[i]), row)
                     own = at(sums, row * size)
                     if low == 0:
                         k, later = int64(crow[row]), crow[min(row + 4, last)]

@@ -5,7 +5,6 @@
 from __future__ import annotations
 
 from fastsparana.kernels.jit import Floats, Ints, Longs, Native, helper
-from fastsparana.kernels.sparse.cpu_lookahead import LIST_SIZE, list_lines
 from fastsparana.kernels.sparse.cpu_tiles import share
 from fastsparana.kernels.vectors import LANES, at, call, load, load_evens, splat, store
 
@@ -71,31 +70,15 @@ def move_band(
     return 0
 
 
-@helper
-def _list_band(ahead: Longs, images: Floats, count: int, channels: int, layout: Longs, start: int, length: int) -> None:
-    """List the pixels of a band."""
-    height, rows, stride, top, width, columns = layout[0], layout[1], layout[2], layout[3], layout[5], layout[6]
-    size, area = height * width, rows * columns
-    for image in range(start // area, min((start + length - 1) // area + 1, count)):
-        low, high = start - image * area, start + length - image * area
-        if rows > 1:
-            low, high = (low // columns * stride - top) * width, ((high // columns + 1) * stride - top) * width
-        low, high = max(low, 0), min(high, size)
-        if high - low == size:
-            list_lines(ahead, at(images, image * channels * size), 0, 1, channels * size)
-        else:
-            list_lines(ahead, at(images, image * channels * size + low), size, channels, high - low)
-
-
 @Native
 def planes_forward(
     part: int, parts: int, multiply: int, move: int, crow: Ints, col: Ints, values: Floats, bias: Floats, nnz: int,
     n_rows: int, n_columns: int, offsets: Longs, x: Floats, y: Floats, count: int, channels: int, layouts: Longs,
-    halo: int, band: int, pitch: int, width: int, block: int, scratch: Floats, cursors: Ints, lists: Longs,
+    halo: int, band: int, pitch: int, width: int, block: int, scratch: Floats, cursors: Ints,
 ) -> int:  # fmt: skip
     """Each part takes whole bands, which stay in its second-level cache from the images to the output."""
     n_planes, positions = channels * layouts[4] * layouts[9], count * layouts[1] * layouts[6]
-    inputs, ahead = at(scratch, part * (n_planes + n_rows) * pitch), at(lists, part * LIST_SIZE)
+    inputs = at(scratch, part * (n_planes + n_rows) * pitch)
     sums, own_cursors = at(inputs, n_planes * pitch), at(cursors, part * (n_rows + 16))
     all_tiles = (positions + width - 1) // width
     # With fewer tiles than parts, those that have the same tile share out its rows.
@@ -106,15 +89,10 @@ def planes_forward(
     for start in range(all_tiles * team // teams * width, end if first < last else 0, band):
         length = min(band, end - start)
         call(move, (0, 1, x, inputs, 1, count, channels, pitch, layouts, start, length + halo))
-        ahead[0] = 0
-        _list_band(ahead, y, count, n_rows, at(layouts, 10), start, length)
-        _list_band(ahead, x, count, channels, layouts, start + length + halo, band)
-        tiles = (length + width - 1) // width
-        for tile in range(tiles):
-            matrix = (first, last, crow, col, values, bias, nnz, n_columns, 0, n_columns, block, offsets)
+        for tile in range((length + width - 1) // width):
+            matrix = (first, last, crow, col, values, bias, nnz, n_columns, block, offsets)
             operands = (at(inputs, tile * width), at(sums, first * pitch + tile * width), pitch, own_cursors)
-            low, high = ahead[0] * tile // tiles, ahead[0] * (tile + 1) // tiles
-            if call(multiply, (*matrix, *operands, at(ahead, 1 + low), high - low)):
+            if call(multiply, (*matrix, *operands)):
                 return 1
         call(move, (member, sharing, y, sums, 0, count, n_rows, pitch, at(layouts, 10), start, length))
     return 0
@@ -129,7 +107,7 @@ def planes_backward(
         first, last = share(part, parts, tiles, tile, n_lines)
         if first < last:
             own, corner = at(dots, (tile if tiles <= parts else part) * (nnz + n_rows)), first * pitch + tile * width
-            matrix = (first, last, n_lines, 0, n_rows, block, starts, offsets, weights)
+            matrix = (first, last, n_lines, n_rows, block, starts, offsets, weights)
             operands = (at(grad, tile * width), at(x, corner), at(dx, corner), pitch, own, at(own, nnz))
-            call(multiply, (*matrix, *operands, 0, 0))
+            call(multiply, (*matrix, *operands))
     return 0

@@ -13,7 +13,6 @@ import functools
 from numba import float32, int32, int64, uint64
 
 from fastsparana.kernels.jit import Floats, Ints, Longs, Native, helper
-from fastsparana.kernels.sparse.cpu_lookahead import fetch
 from fastsparana.kernels.vectors import (
     LANES,
     all_within,
@@ -44,43 +43,25 @@ def rows_are_valid(crow: Ints, first: int, last: int, nnz: int) -> bool:
     return valid
 
 
-@helper
-def _fetch_run(col: Ints, values: Floats, k: int, count: int) -> None:
-    end = k + count
-    while k < end:
-        prefetch_for_later(col, k)
-        prefetch_for_later(values, k)
-        k += 16
-
-
 @functools.cache
 def row_products(width: int, shifted: bool) -> Native:
-    """`out[row - first] = bias[row] + sum(values[k] * source[col[k]])`. If `shifted`, `offsets` locates the lines.
-
-    A call adds the columns `start:stop`, and goes on from the `cursors` of the call before.
-    """
+    """`out[row - first] = bias[row] + sum(values[k] * source[col[k]])`. If `shifted`, `offsets` locates the lines."""
     narrow = width <= NARROW and not shifted
 
     def multiply_rows(
         first: int, last: int, crow: Ints, col: Ints, values: Floats, bias: Floats, nnz: int, n_columns: int,
-        start: int, stop: int, block: int, offsets: Longs, source: Floats, out: Floats, pitch: int, cursors: Ints,
-        ahead: Longs, n_ahead: int,
+        block: int, offsets: Longs, source: Floats, out: Floats, pitch: int, cursors: Ints,
     ) -> int:  # fmt: skip
-        if start == 0 and not rows_are_valid(crow, first, last, nnz):
+        if not rows_are_valid(crow, first, last, nnz):
             return 1
-        fetched, step = 0, n_ahead // ((stop - start + block - 1) // block * (last - first)) + 1
-        run = min(int64(crow[last] - crow[first]) // (last - first) * block // n_columns + 8, 256)
-        for low in range(start, stop, block):
-            size = uint64(min(block, stop - low))
+        for low in range(0, n_columns, block):
+            size = uint64(min(block, n_columns - low))
             for i in range(last - first):
-                fetched = fetch(ahead, fetched, n_ahead, step)
-                # Rows are read in short pieces, which the processor cannot foresee.
                 if low == 0:
                     k, sums = int64(crow[first + i]), splat(bias[first + i] if given(bias) else float32(0), width)
-                    if not narrow or block < n_columns:
-                        _fetch_run(col, values, crow[min(first + i + 8, last)], run + 16)
                 else:
                     k, sums = int64(cursors[i]), load(out, i * pitch, width)
+                    # Rows are read in short pieces, which the processor cannot foresee.
                     prefetch(col, cursors[i + 4] + 12)
                     prefetch(values, cursors[i + 4] + 12)
                 end = crow[first + i + 1]
@@ -101,11 +82,11 @@ def row_products(width: int, shifted: bool) -> Native:
                     sums = multiply_add(splat(values[k], width), line, sums)
                     k += 1
                 cursors[i] = k
-                if low + block < n_columns:
-                    _fetch_run(col, values, k + 24, run)
+                prefetch(col, k + 32)  # for the next block
+                prefetch(values, k + 32)
                 store(out, i * pitch, sums)
         invalid = False
-        for i in range(last - first if stop == n_columns else 0):
+        for i in range(last - first):
             invalid |= cursors[i] != crow[first + i + 1]
         return invalid
 
@@ -117,21 +98,18 @@ def column_products(width: int, input_grad: bool, values_grad: bool) -> Native:
     """Both gradients from one read of each line of `grad`, for the lines `first:last` of the regrouped matrix."""
 
     def multiply_columns(
-        first: int, last: int, n_lines: int, start: int, stop: int, block: int, starts: Ints, offsets: Ints,
-        weights: Floats, grad: Floats, x: Floats, dx: Floats, pitch: int, dots: Floats, row_sums: Floats,
-        ahead: Longs, n_ahead: int,
+        first: int, last: int, n_lines: int, n_rows: int, block: int, starts: Ints, offsets: Ints, weights: Floats,
+        grad: Floats, x: Floats, dx: Floats, pitch: int, dots: Floats, row_sums: Floats,
     ) -> int:  # fmt: skip
         # Summing across lanes costs less for `LANES` weights together than for each alone.
         unsummed = stack_square()
-        fetched, step = 0, n_ahead // ((stop - start + block - 1) // block * (last - first)) + 1
-        for low in range(start, stop, block):
+        for low in range(0, n_rows, block):
             source, bounds = at(grad, low * pitch), at(starts, low // block * (n_lines + 2) + first)
             if first == 0:
-                for row in range(min(block, stop - low)):
+                for row in range(min(block, n_rows - low)):
                     row_sums[low + row] += total(load(source, row * pitch, width))
             k, waiting = int64(bounds[0]), 0
             for i in range(last - first):
-                fetched = fetch(ahead, fetched, n_ahead, step)
                 inputs = load(x, i * pitch, width)
                 sums = load(dx, i * pitch, width) if input_grad and low else splat(0, width)
                 end = bounds[i + 1]
