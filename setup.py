@@ -12,5 +12,5 @@ settings = parser["DEFAULT"]
 setup(
     keywords=settings["keywords"].split(),
     install_requires=settings["requirements"].split(),
-    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "video")},
+    extras_require={extra: settings[f"{extra}_requirements"].split() for extra in ("dev", "video", "onnx")},
 )

@@ -2,7 +2,7 @@
 
 python benchmarks/sbp_finetuning.py fights|sst [--runs 5] [--split valid] [--methods ...] [--log FILE]
 
-To fit one core, clips have 8 frames of 64 pixels, each seed draws 960 training sentences, and the models run under
+To fit one core, clips have 16 frames of 64 pixels, each seed draws 960 training sentences, and the models run under
 bfloat16 autocast, which is quick only on a CPU with AMX or AVX-512 BF16: otherwise give --float32.
 In one run all methods get the same batches, which are read beforehand, so the times are those of training alone.
 Each finished run is appended to the log, and is not run again. A run of fights is a fold, and a run of sst is a seed.
@@ -103,7 +103,7 @@ class ClipClassifier(nn.Module):
 
 @lru_cache(maxsize=1)
 def fight_batches(folder, fold, split):
-    """Two epochs of training batches, one after another, and the batches to score."""
+    """Six epochs of training batches, one after another, and the batches to score."""
     if not (folder / "clips.csv").exists():
         with zipfile.ZipFile(data_file("fights.zip")) as archive:
             archive.extractall(folder)
@@ -112,7 +112,7 @@ def fight_batches(folder, fold, split):
     if split == "valid":
         clips, fold = clips[clips.fold != folds[fold]].reset_index(), (fold + 1) % len(folds)
     dls = DataBlock(
-        blocks=(VideoBlock(8, size=64), CategoryBlock),
+        blocks=(VideoBlock(16, size=64), CategoryBlock),
         get_x=ColReader("file", pref=folder),
         get_y=ColReader("label"),
         splitter=IndexSplitter(clips.index[clips.fold == folds[fold]]),
@@ -121,7 +121,7 @@ def fight_batches(folder, fold, split):
     ).dataloaders(clips, bs=16, num_workers=0, device="cpu")
     return [
         [tuple(each.as_subclass(torch.Tensor) for each in batch) for loader in loaders for batch in loader]
-        for loaders in ([dls.train] * 2, [dls.valid])
+        for loaders in ([dls.train] * 6, [dls.valid])
     ]
 
 

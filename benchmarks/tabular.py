@@ -278,9 +278,9 @@ def scale(args):
         dls = TabularDataLoaders.from_df(df, cont_names=list(df)[:-1], y_names="y", valid_idx=list(range(rows // 10)))
         with silent(tabular_ensemble(dls, cbs=Stopwatch())) as learn:
             learn.fit(1)
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
         results.append([f"{rows:,}", f"{learn.stopwatch.seconds:.1f}", f"{peak:.2f}"])
-    print_table(["Rows", "An epoch, s", "The process's peak, GiB"], results)
+    print_table(["Rows", "An epoch, s", "The process's peak, GB"], results)
 
 
 if __name__ == "__main__":

@@ -55,8 +55,6 @@ website:
           - api/tabular/learner.ipynb
           - api/tabular/estimators.ipynb
           - api/tabular/importance.ipynb
-          - api/tabular/columns.ipynb
-          - api/tabular/model.ipynb
       - section: Stochastic backpropagation
         contents:
           - api/sbp/callback.ipynb

@@ -24,7 +24,7 @@ from fastsparana.ensemble.training.items import as_validation, is_stream, is_tab
 from fastsparana.ensemble.training.shares import Share, seeded
 
 _TABLE_BYTES = 2**29
-_CHUNK = 2**16  # rows of a table that are converted at once
+_CHUNK = 2**14  # rows of a table that are converted at once
 # fastai's batch transforms that are deterministic and treat each item separately. Others say so by `is_itemwise`.
 _ITEMWISE = {"IntToFloatTensor", "Normalize", "ReadTabBatch"}
 
@@ -173,7 +173,9 @@ class MemberLoader(_StandIn):
         for loader in loaders:
             loader.before_iter()
         generators = [seeded(self.seed, member + 1, self.epoch + 1) for member in self.members]
-        orders = torch.stack([each.order(self.length, g) for each, g in zip(self.shares, generators, strict=True)])
+        orders = torch.stack(
+            [each.order(self.length, g).int() for each, g in zip(self.shares, generators, strict=True)]
+        )
         finished = all(map(_is_itemwise, loaders))
         tables = {loader: _table(loader, finished, _TABLE_BYTES / len(loaders)) for loader in loaders}
         layouts = [[(t.shape[1:], t.dtype) for t in leaves(each)] for each in tables.values() if each is not None]
