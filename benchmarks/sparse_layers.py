@@ -156,7 +156,7 @@ def step(args):
     from fastai.learner import Learner
     from fastai.losses import CrossEntropyLossFlat
 
-    from fastsparana.kernels.sparse.threads import scratch
+    from fastsparana.kernels.threads import scratch
 
     def learner(make_layer, samples):
         model = nn.Sequential(make_layer(784, 4096), nn.ReLU(), make_layer(4096, 4096), nn.ReLU(), make_layer(4096, 10))

@@ -44,4 +44,4 @@ def test_the_installed_package_runs_the_demo(sources, kind, tmp_path):
     assert shipped(site) == shipped(ROOT)
     assert Path("fastsparana/py.typed") in shipped(site)
     assert python("-c", "import fastsparana; print(fastsparana.__file__)", PYTHONPATH=str(site)).startswith(str(site))
-    assert "level by level" in python("-m", "fastsparana", "demo", "trees", PYTHONPATH=str(site)).splitlines()[-1]
+    assert "95% sparse" in python("-m", "fastsparana", "demo", "sparse", PYTHONPATH=str(site)).splitlines()[-1]

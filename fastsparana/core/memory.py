@@ -99,7 +99,7 @@ def peak_memory(
     function: Callable[[], object],  # Called once, with no arguments
     device: torch.device | str = "cpu",  # The CPU or an accelerator
 ) -> int:
-    "The most bytes that torch allocates on `device` while `function` runs and holds at once."
+    "Run `function`, and return the most bytes that the tensors it allocates on `device` take at one time."
     device = torch.empty(0, device=device).device  # starts the device, and gives its index
     if not reports_memory(device):
         raise ValueError(f"peak_memory measures where the allocator reports to torch's profiler, not on {device.type}.")

@@ -165,7 +165,9 @@ class WeightUses:
         return result
 
     def _see(self, name: str, args: Any, result: Any) -> None:
-        if name in _PRODUCTS:
+        if name == "linear" and args[1].ndim == 2 and self._origin(args[1]):  # MPS does not turn it into a product.
+            self.product(args[1], args[0].reshape(-1, args[0].shape[-1]))
+        elif name in _PRODUCTS:
             left, right = args[_PRODUCTS[name] :][:2]
             if self._origin(left):
                 self.product(left, right.mT if right.ndim > 1 else right[None])

@@ -104,6 +104,11 @@ def fitted_ratio(learn: Learner, settings: Settings, limit: int) -> tuple[float,
         except torch.OutOfMemoryError:
             return math.inf
 
+    def settled(ratio: float) -> float:
+        if torch.backends.cudnn.benchmark:  # Its search takes a large workspace, once for each new shape.
+            measure(ratio)
+        return measure(ratio)
+
     measure(1 / 32)  # a model's first step stores more, since nothing is known yet of what its loss reads
-    ratio = highest_fitting(peak := cache(measure), limit)
+    ratio = highest_fitting(peak := cache(settled), limit)
     return ratio, peak(ratio)

@@ -151,7 +151,10 @@ class _ReLU(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return torch.ops.aten.threshold_backward(grad, ctx.signs.unpacked().view(torch.uint8), 0), None
+        signs = ctx.signs.unpacked()
+        if not grad.is_cpu:  # MPS's kernel for what follows needs both tensors in one type.
+            return grad.where(signs, 0), None
+        return torch.ops.aten.threshold_backward(grad, signs.view(torch.uint8), 0), None
 
 
 def _relu(call: StageCall, x: Tensor, inplace: bool = False) -> Tensor:

@@ -33,7 +33,7 @@ def sparsify(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     rescale: bool = True,  # Scale each neuron's weights by sqrt(old fan-in / new fan-in), which keeps its variance
 ) -> Target:
-    "Keep a random choice of the weights of each linear layer and convolution, in sparse storage."
+    "Keep a random choice of the weights of each linear layer and convolution in sparse storage, and return the model."
     module, chosen = model_of(model), Selection(model, layers, "sparsify", embeddings=True)
     staying = obstacles(module, chosen.layers)
     if layers is None and not isinstance(sparsity, Mapping):
@@ -64,7 +64,7 @@ def to_sparse(
     report: bool = True,  # Name the layers that stay dense, and why, in a warning
     int8: bool = False,  # Round the weights of sparse linear layers to 8 bits, which freezes them
 ) -> Target:
-    "Store only the weights that are not zero, in each layer that gains by it, in the storage that suits its sparsity."
+    "Give each layer that gains by it a storage without its zeros, and return the model, which computes the same."
     if min_sparsity is not None:
         check_fraction("min_sparsity", min_sparsity)
     module, chosen = model_of(model), Selection(model, layers, "convert", embeddings=True)
@@ -91,7 +91,7 @@ def to_dense(
     layers: Layers = None,  # Modules, or their names, to keep to; by default the whole model
     keep_pruned: bool = False,  # Hold the missing weights at zero in later training, as `prune` does
 ) -> Target:
-    "Turn each sparse layer into the dense one that it was, with zeros for the weights that it lacks."
+    "Turn each sparse layer into the dense one that it was, with zeros for the weights that it lacks, and return the model."
     found = all_layers(model_of(model)) if layers is None else Selection(model, layers, "convert").layers
     with refreezing(model_of(model)), editing(model) as edit:
         for layer in found:

@@ -40,7 +40,7 @@ _DENSE_ENTRIES = 2**24  # of a sparse input, that exist at a time
 
 # %% ../../nbs/api/sparse/layers.ipynb #75ad015e
 class SparseLayer(SparseWeights):
-    "What the sparse layers share: a weight stored as a CSR matrix with a row for each output."
+    "The base class of the sparse layers, which store their weight as a CSR matrix with a row for each output."
 
     crow_indices: Tensor
     col_indices: Tensor  # a buffer, or else read from the buffer `col_bitmap`
@@ -283,7 +283,7 @@ def _csr_from_scipy(matrix: Any, dtype: torch.dtype | None) -> Tensor:
 
 # %% ../../nbs/api/sparse/layers.ipynb #2c6152f8
 class SparseLinear(SparseLayer):
-    "`nn.Linear` with only some of its weights."
+    "A drop-in for `nn.Linear` that stores, and computes with, only its non-zero weights."
 
     def __init__(
         self,
@@ -363,7 +363,7 @@ def _pair(name: str, value: int | tuple[int, ...], least: int) -> tuple[int, int
 
 # %% ../../nbs/api/sparse/layers.ipynb #e4bbc821
 class SparseConv2d(SparseLayer):
-    "`nn.Conv2d` with only some of its weights."
+    "A drop-in for `nn.Conv2d` that stores, and computes with, only its non-zero weights."
 
     groups = 1
 

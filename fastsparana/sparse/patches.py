@@ -88,7 +88,7 @@ def _damage(stored: dict[str, Any]) -> str | None:
 
 # %% ../../nbs/api/sparse/patches.ipynb #380bb2b4
 class WeightPatch:
-    "The entries in which `tuned` differs from `base`."
+    "Holds the entries in which the model `tuned` differs from `base`, and turns either one into the other."
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.data.block import CategoryBlock, RegressionBlock
 from fastai.tabular.core import Categorify, TabularPandas
+from fastai.torch_core import default_device
 from fastcore.basics import noop
 from pandas.api import types
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
@@ -93,7 +94,7 @@ class _TabularEstimator(BaseEstimator):
     @contextmanager
     def _seeded(self) -> Iterator[None]:
         seed = check_random_state(self.random_state).randint(2**31)
-        with undisturbed_randomness():
+        with undisturbed_randomness(default_device()):
             np.random.seed(seed)
             torch.manual_seed(seed)
             yield

@@ -39,7 +39,7 @@ def permutation_importance(
     dl: Any = None,  # Rows with their targets; by default the validation set
     repeats: int = 3,  # Shuffles of each column
 ) -> pd.DataFrame:
-    "For each column, most important first, the mean rise in the loss when it is shuffled, and its standard deviation."
+    "Return a table with the mean rise in the loss when each column is shuffled and its spread, most important first."
     dl = self.dls.valid if dl is None else dl
     table = [torch.cat(each) for each in zip(*dl, strict=True)]
     if len(table) < 3 or repeats < 1:

@@ -95,7 +95,7 @@ def tabular_ensemble(
     cbs: Any = None,  # Further callbacks
     **kwargs: Any,  # Passed to `ensemble_learner`, such as `metrics` or `groups`
 ) -> TabularLearner:
-    "A `TabularLearner` over many MLPs, whose `fit` ends by itself with the selection of them that predicts best."
+    "From `dls`, build a `TabularLearner` over many MLPs, whose `fit` ends by itself with the selection of them that predicts best."
     _check_table(dls, folds is not None)
     table, target = dls.train.dataset, target_of(dls, class_weights)
     n = (12 if folds is None else 4) if n is None else n

@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 
-from fastsparana.kernels.sparse import backends, cpu, plain, threads
+from fastsparana.kernels import threads
+from fastsparana.kernels.sparse import backends, cpu, plain
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, conv_case, linear_case, skewed
 

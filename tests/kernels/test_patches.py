@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fastsparana.kernels.sparse import cpu, threads
+from fastsparana.kernels import threads
+from fastsparana.kernels.sparse import cpu
 from fastsparana.sparse.layers import SparseConv2d
 from tests.kernels.oracle import assert_near, assert_patches_match, skewed
 

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import fastsparana
-from fastsparana.kernels.sparse import cpu, threads
+from fastsparana.kernels import threads
+from fastsparana.kernels.sparse import cpu
 from fastsparana.sparse.layers import SparseConv2d, SparseLinear
 from tests.kernels.oracle import assert_matches_oracle, assert_near
 
@@ -79,6 +80,7 @@ def test_forked_workers_after_the_parent_used_its_threads(two_threads):
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_long_run_does_not_grow():
     model = torch.nn.Sequential(SparseConv2d(4, 8, 3), torch.nn.Flatten(), SparseLinear(8 * 36, 100))
     optimizer = torch.optim.Adam(model.parameters())
@@ -97,6 +99,7 @@ def test_a_long_run_does_not_grow():
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
     grown = run_python("""
         import sys, torch
@@ -125,6 +128,7 @@ def test_a_huge_layer_trains_and_loads_in_under_a_gigabyte_without_fastai():
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests use narrow vectors")
+@pytest.mark.slow
 def test_narrow_vectors():
     source = """
         from fastsparana.kernels.vectors import LANES
@@ -141,6 +145,7 @@ def test_narrow_vectors():
     run_python(source, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
 
 
+@pytest.mark.slow
 def test_bitmaps_with_no_special_instructions():
     source = """
         from tests.kernels.oracle import assert_inference_matches, linear_case

@@ -108,6 +108,7 @@ class SaveHalfway(Callback):
             torch.save(torch.get_rng_state(), f"{self.file}.rng")
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_new_process_matches_the_uninterrupted_one():
     expected = {}
     for name, build in resumable.RUNS.items():

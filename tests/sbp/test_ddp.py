@@ -16,6 +16,8 @@ from fastsparana.sbp.context import stochastic_backprop
 from tests.sbp.models import KINDS, shaken
 from tests.sbp.oracles import assert_same, oracle, step
 
+pytestmark = pytest.mark.slow
+
 
 def one_rank(rank, store):
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=2)

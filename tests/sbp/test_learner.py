@@ -149,6 +149,7 @@ class TutorialModel(nn.Module):
         return self.head(self.encoder(torch.stack(x, dim=1))).mean(dim=1)
 
 
+@pytest.mark.slow
 def test_the_image_tuples_of_fastais_video_tutorial():
     torch.set_default_dtype(torch.float32)
     block = TransformBlock(type_tfms=ImageTuple.create, batch_tfms=IntToFloatTensor)
@@ -162,6 +163,7 @@ def test_the_image_tuples_of_fastais_video_tutorial():
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_measuring_changes_nothing(kind):
     learn, untouched = learner(kind, cbs=SBPCallback()), learner(kind, cbs=SBPCallback())
     learn.model.eval()

@@ -8,6 +8,8 @@ from fastai.learner import load_learner
 from tests.suite import ranks_cases, real_jobs
 from tests.suite.processes import run_module
 
+pytestmark = pytest.mark.slow
+
 # These draw random numbers, or batch statistics, on each rank, so one process is not their oracle.
 RANK_DEPENDENT = {
     "batchnorm",

@@ -151,6 +151,7 @@ def test_a_callback_goes_through_everything(task, name, exported):
     assert (exported(task, name) / f"{task}_{name}.pkl").exists()
 
 
+@pytest.mark.slow
 def test_the_exports_predict_the_same_in_a_new_process(exported):
     (folder,) = {exported(*case) for case in CASES}
     run_module("tests.suite.exported", cwd=folder)

@@ -14,6 +14,8 @@ from tests.suite.processes import run_module
 from tests.suite.real_jobs import JOBS, frame
 from tests.suite.techniques import TECHNIQUES
 
+pytestmark = pytest.mark.slow
+
 COMBINED = ["ensemble+rigl+ema", "averaging+prune+swa", "trees+set+ema", "sbp+prune+rigl+dropout+swa", "subset+rigl"]
 WITH_MEMBERS = ["folds+prune", "folds+trees", "stopping+ema", "stopping+swa", "stopping+averaging", "stopping+prune"]
 RUNS = [*TECHNIQUES, *COMBINED, *WITH_MEMBERS, "distill+sbp", *JOBS]

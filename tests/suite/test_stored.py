@@ -170,6 +170,7 @@ def test_a_users_subclass_keeps_its_own_attributes(folder):
     assert (callback.decay, callback.warmup) == (0.7, True)
 
 
+@pytest.mark.slow
 def test_exports_open_in_a_process_that_has_not_imported_the_package(folder, expected, tmp_path):
     for name in ("average_papa", "swa.on_ranks", "fge", "sbp", "masked", "rigl", "dropout", "tree_lstm"):
         shutil.copy(folder / f"{name}.pkl", tmp_path)

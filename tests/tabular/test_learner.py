@@ -49,8 +49,8 @@ def test_a_classifier_ends_by_itself_and_works_as_a_tabular_learner():
     df = frame()
     dls = loaders(df)
     learn = fitted(dls, 200)
+    assert 3 < len(learn.recorder.values) < 200
     probabilities, targets = learn.get_preds()
-    assert len(learn.recorder.values) < 200
     assert learn.validate()[1] > 0.93
     assert dls.train.bs == 64
     torch.testing.assert_close(learn.get_preds(dl=dls.test_dl(df.head(100)))[0], probabilities)

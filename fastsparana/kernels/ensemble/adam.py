@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastsparana.kernels.ensemble.lanes import floats_at
 from fastsparana.kernels.jit import Floats, Longs, Native
-from fastsparana.kernels.sparse.threads import run, threads_for
+from fastsparana.kernels.threads import run, threads_for
 from fastsparana.kernels.vectors import at
 
 _WORK = 32  # for an entry, in multiply-adds of a product

@@ -18,8 +18,8 @@ from fastsparana.kernels.ensemble.dropout import drop_lines
 from fastsparana.kernels.ensemble.lanes import first_lanes, floats_at, minus, plus, times, zero_unless_positive
 from fastsparana.kernels.ensemble.products import product
 from fastsparana.kernels.jit import Floats, Longs, Native, helper
-from fastsparana.kernels.sparse.cpu_tiles import transpose
-from fastsparana.kernels.sparse.threads import run, scratch, threads_for
+from fastsparana.kernels.transposing import transpose
+from fastsparana.kernels.threads import run, scratch, threads_for
 from fastsparana.kernels.vectors import LANES, at, call, given, load, multiply_add, splat, store, total
 
 LINEAR, RELU, NORM, DROPOUT = range(4)

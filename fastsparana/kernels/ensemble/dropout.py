@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastsparana.kernels.ensemble.lanes import INT32, in_each_lane, lane_numbers, times
 from fastsparana.kernels.jit import Floats, Longs, Native, helper
-from fastsparana.kernels.sparse.threads import run, threads_for
+from fastsparana.kernels.threads import run, threads_for
 from fastsparana.kernels.vectors import LANES, Vector, at, intrinsic, load, stack_square, store
 
 _WORK = 16  # for an entry, in multiply-adds of a product

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fastsparana.kernels.jit import Floats, Longs, Native
-from fastsparana.kernels.sparse.threads import run, threads_for
+from fastsparana.kernels.threads import run, threads_for
 from fastsparana.kernels.vectors import at
 
 _WORK = 16  # for an entry, in multiply-adds of a product

@@ -18,7 +18,8 @@ from . import cpu_planes as planes
 from . import cpu_products as products
 from . import cpu_tiles as tiles
 from .planes import Geometry, geometry_of, output_size
-from .threads import run, scratch, threads_for
+from fastsparana.kernels.transposing import transpose
+from fastsparana.kernels.threads import run, scratch, threads_for
 from fastsparana.kernels.vectors import LANES
 
 # A line of sums takes up to 8 registers.
@@ -113,7 +114,7 @@ def _tiled_forward(plan: _LinearPlan, decode: int, operands: tuple[int, ...], sc
     own = (n_columns + panel) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own + 2 * room)
     _memory, buffers = scratch(parts * own, parts * (panel + 16), parts * room, parts * room)
-    kernels = (products.row_products(width, False).address, tiles.transpose.address, decode)
+    kernels = (products.row_products(width, False).address, transpose.address, decode)
     _check(run(tiles.linear_forward, parts, *kernels, *operands, *plan, *buffers[:2], scales, room, *buffers[2:]))
 
 
@@ -141,7 +142,7 @@ def _integer_forward(operands: tuple[int, ...], scales: int) -> bool:
     own = (n_columns // 2 + integers.PANEL + 2) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own)
     _memory, buffers = scratch(parts * own, parts * room, parts * room)
-    return run(integers.integer_forward(width), parts, tiles.transpose.address, *operands, scales, room, *buffers)
+    return run(integers.integer_forward(width), parts, transpose.address, *operands, scales, room, *buffers)
 
 
 def columns(crow: Tensor, bitmap: Tensor, nnz: int) -> Tensor:
@@ -236,7 +237,7 @@ def linear_backward(
     parts = _affordable(parts, n_rows * width)
     copies, own = min(parts, _ceil_div(samples, width)), (parts * (n_rows + 2 * panel) * width,)
     regrouped = _Regrouped((values, crow, col), n_columns, n_columns, block, width, parts, copies, own)
-    kernels = (products.column_products(width, *needs[:2]).address, tiles.transpose.address)
+    kernels = (products.column_products(width, *needs[:2]).address, transpose.address)
     operands = (grad.data_ptr(), x.data_ptr() if needs[1] else 0, _address(dx), samples, *plan)
     run(tiles.linear_backward, parts, *kernels, *regrouped.arguments, *operands, *regrouped.buffers)
     regrouped.collect(dv, db)

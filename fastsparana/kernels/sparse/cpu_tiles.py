@@ -1,4 +1,4 @@
-"""Bring activations into the layout of the inner loops and back, and share the tiles out among threads."""
+"""Share the tiles of a linear layer's products out among threads."""
 
 # The work is a grid of tiles (`width` samples) by lines (outputs), and each part takes an equal run of that grid. It
 # goes through its lines a panel at a time, so that their sums stay in the second-level cache.
@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 from fastsparana.kernels.jit import Floats, Ints, Native, helper
-from fastsparana.kernels.vectors import LANES, at, call, given, splat, store, transpose_square
+from fastsparana.kernels.vectors import at, call, given
 
 
 @helper
@@ -15,33 +15,6 @@ def share(part: int, parts: int, tiles: int, tile: int, n_lines: int) -> tuple[i
     first = tiles * n_lines * part // parts - tile * n_lines
     last = tiles * n_lines * (part + 1) // parts - tile * n_lines
     return max(first, 0), min(last, n_lines)
-
-
-@Native
-def transpose(matrix: Floats, pitch: int, lines: Floats, width: int, samples: int, features: int, to_lines: int) -> int:
-    """Copy between `matrix[sample, feature]` and `lines[feature, sample]`. Lines are filled up with zeros."""
-    if to_lines and samples < width:
-        for feature in range(features):
-            for sample in range(samples // LANES * LANES, width, LANES):
-                store(lines, feature * width + sample, splat(0, LANES))
-    if samples < LANES or features < LANES:
-        for feature in range(features):
-            for sample in range(samples):
-                if to_lines:
-                    lines[feature * width + sample] = matrix[sample * pitch + feature]
-                else:
-                    matrix[sample * pitch + feature] = lines[feature * width + sample]
-        return 0
-    for i in range(0, samples, LANES):
-        for j in range(0, features, LANES):
-            # The last squares move back to fit, and copy some entries twice.
-            sample, feature = min(i, samples - LANES), min(j, features - LANES)
-            in_matrix, in_lines = at(matrix, sample * pitch + feature), at(lines, feature * width + sample)
-            if to_lines:
-                transpose_square(in_matrix, pitch, in_lines, width)
-            else:
-                transpose_square(in_lines, width, in_matrix, pitch)
-    return 0
 
 
 @Native
