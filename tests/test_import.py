@@ -1,10 +1,13 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import fastai.tabular.all
 import fastai.text.all
 import fastai.vision.all
 import pytest
+from fastai.basics import Datasets, Learner, tensor
+from torch import nn
 
 import fastsparana.all
 
@@ -61,3 +64,9 @@ def test_the_star_import_shadows_nothing_of_fastai(application):
 def test_importing_only_adds_methods_and_loads_no_compiler():
     run = subprocess.run([sys.executable, "-c", WATCH_THE_IMPORT], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
+
+
+def test_the_export_of_a_plain_learner_does_not_name_the_package():
+    datasets = Datasets(range(8), [[tensor], [tensor]], splits=[[0, 1, 2, 3], [4, 5, 6, 7]])
+    Learner(datasets.dataloaders(bs=2), nn.Linear(1, 1), nn.MSELoss()).export()
+    assert b"fastsparana" not in Path("export.pkl").read_bytes()

@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 
@@ -7,7 +5,7 @@ from fastsparana.demo import contests
 from fastsparana.demo.contest import first_steps, on_default_device
 
 CONTESTS = {
-    "ensemble": partial(contests.ensemble_contest, 2),
+    "ensemble": contests.ensemble_contest,
     "sbp": contests.sbp_contest,
     "sparse": contests.sparse_contest,
     "trees": contests.trees_contest,

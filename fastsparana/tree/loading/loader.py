@@ -240,13 +240,23 @@ def _bare(other: type, own: type) -> Any:
     return object.__new__(_for_trees(other, own))
 
 
-@wraps(FilteredBase.dataloaders)
+@wraps(FilteredBase.dataloaders, assigned=["__doc__"])
 def _dataloaders(self: Datasets, *args: Any, **kwargs: Any) -> Any:
     # `weighted_dataloaders` and `partial_dataloaders` name a loader of their own, which cannot collate trees.
-    own: Any = vars(self).get("_dl_type")
-    if kwargs.get("dl_type") and TreeDL in getattr(own, "__mro__", ()):
-        kwargs["dl_type"] = _for_trees(kwargs["dl_type"], own)
+    if kwargs.get("dl_type"):
+        kwargs["dl_type"] = _for_trees(kwargs["dl_type"], vars(self)["_dl_type"])
     return FilteredBase.dataloaders(self, *args, **kwargs)
 
 
-Datasets.dataloaders = _dataloaders
+class _OnlyForTrees:
+    "Stands for `Datasets.dataloaders`. Datasets keep that method, and the export of any other must not name this package."
+
+    def __init__(self, usual: Any) -> None:
+        self.usual = usual
+
+    def __get__(self, datasets: Datasets | None, kind: type) -> Any:
+        holds_trees = datasets is not None and TreeDL in getattr(vars(datasets).get("_dl_type"), "__mro__", ())
+        return (_dataloaders if holds_trees else self.usual).__get__(datasets, kind)
+
+
+Datasets.dataloaders = _OnlyForTrees(vars(Datasets).get("dataloaders", FilteredBase.dataloaders))
