@@ -49,3 +49,21 @@ def count_waits(device):
         return sum("called a synchronizing" in str(each.message) for each in caught)
 
     return on_cuda if device.type == "cuda" else on_the_standin
+
+
+@pytest.fixture
+def steady_waits(count_waits):
+    """Fits a Learner for an epoch, and counts the waits of its third and fourth steps."""
+
+    def count(learn):
+        waits, one_batch = [], learn.one_batch
+
+        def all_batches():
+            learn.n_iter, batches = len(learn.dl), enumerate(learn.dl)
+            waits.extend(count_waits(lambda: one_batch(*next(batches))) for _ in range(learn.n_iter))
+
+        learn.all_batches = all_batches
+        learn.fit(1)
+        return sum(waits[2:4])
+
+    return count

@@ -187,20 +187,12 @@ STEADY = {
         *(("mlp", "fp16"), ("mlp", "dropouts"), ("lstm", "dropouts"), ("sparse", "mean")),
     ],
 )
-def test_a_steady_step_waits_no_more_than_a_plain_learners(make_dls, count_waits, name, case):
+def test_a_steady_step_waits_no_more_than_a_plain_learners(make_dls, steady_waits, name, case):
     modelfn, inputs = ALL_MODELS[name]
     dls = make_dls(inputs, 32)
 
     def waits_of_two_steps(learn):
-        waits, one_batch = [], learn.one_batch
-
-        def all_batches():
-            learn.n_iter, batches = len(learn.dl), enumerate(learn.dl)
-            waits.extend(count_waits(lambda: one_batch(*next(batches))) for _ in range(learn.n_iter))
-
-        learn.all_batches = all_batches
-        (learn.to_fp16(init_scale=8.0) if case == "fp16" else learn).fit(1)
-        return sum(waits[2:4])
+        return steady_waits(learn.to_fp16(init_scale=8.0) if case == "fp16" else learn)
 
     def with_dropout(rate):
         return nn.Sequential(modelfn(), nn.Dropout(rate))

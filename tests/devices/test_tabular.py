@@ -26,18 +26,10 @@ def test_a_fit_is_that_of_the_cpu_and_its_export_predicts_there(device, y, folds
     torch.testing.assert_close(loaded.get_preds(dl=loaded.dls.test_dl(df.head(30)))[0], expected, atol=2e-3, rtol=0)
 
 
-def test_a_steady_step_waits_no_more_than_a_tabular_learners(device, count_waits):
+def test_a_steady_step_waits_no_more_than_a_tabular_learners(device, steady_waits):
     dls = loaders(frame(200), device=device, bs=32)
 
     def waits_of_two_steps(learn):
-        waits, one_batch = [], learn.one_batch
-
-        def all_batches():
-            learn.n_iter, batches = len(learn.dl), enumerate(learn.dl)
-            waits.extend(count_waits(lambda: one_batch(*next(batches))) for _ in range(learn.n_iter))
-
-        learn.all_batches = all_batches
-        quiet(learn).fit(1)
-        return sum(waits[2:4])
+        return steady_waits(quiet(learn))
 
     assert waits_of_two_steps(tabular_ensemble(dls, n=2, width=16)) <= waits_of_two_steps(tabular_learner(dls))
