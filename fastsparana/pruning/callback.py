@@ -119,6 +119,7 @@ class PruneCallback(ScopedCallback):
         dl: Iterable[Any] | None = None,  # Data for the score; by default the batch just trained on
         pattern: tuple[int, int] | None = None,  # (n, m) ends with n weights in each m neighbours of a row
         flops: float | None = None,  # End with at most this fraction of the dense multiply-adds
+        block: int = 1,  # This many neighbouring neurons keep the same inputs. With 4, linear layers run faster on a CPU
     ) -> None:
         check_sparsity(sparsity)
         score_needs(score)
@@ -129,7 +130,7 @@ class PruneCallback(ScopedCallback):
             check_fraction("rewind", rewind, most=start)
         self.rounds = (_ROUNDS if rewind is None else 3) if rounds is None else rounds
         check_count("rounds", self.rounds)
-        self.ranking = Ranking(scope, distribution, sign, pattern)
+        self.ranking = Ranking(scope, distribution, sign, pattern, block)
         check_flops(flops, self.ranking)
         self.flops, self.rounds_were_given = flops, rounds is not None
         self.together = self.ranking.is_global(sparsity)
@@ -138,6 +139,10 @@ class PruneCallback(ScopedCallback):
 
     @contextmanager
     def around_fit(self) -> Iterator[None]:
+        if self.ranking.block > 1 and any(isinstance(each, RewireCallback) for each in self.learn.cbs):
+            raise ValueError(
+                "Rewiring moves single weights, which would break up the blocks. Leave out one of the two."
+            )
         targets = self._targets()
         if in_lr_find(self.learn) or not targets:
             yield

@@ -93,9 +93,10 @@ def prune(
     rewind_to: Mapping[str, Tensor] | None = None,  # A copy of an earlier `state_dict` for the survivors to return to
     pattern: tuple[int, int] | None = None,  # (n, m) keeps n weights in each m neighbours of a row
     flops: float | None = None,  # Keep at most this fraction of the dense multiply-adds, as counted on a batch of `dl`
+    block: int = 1,  # This many neighbouring neurons keep the same inputs. With 4, linear layers run faster on a CPU
 ) -> Target:
     "Zero the lowest-scoring weights of `model` in place, hold them at zero from then on, and return `model`."
-    module, ranking = model_of(model), Ranking(scope, distribution, sign, pattern)
+    module, ranking = model_of(model), Ranking(scope, distribution, sign, pattern, block)
     check_flops(flops, ranking)
     if is_calibrated(score) and model is not module:
         to_data_device(model)  # Calibration knows a weight by its storage, which a later move would replace.

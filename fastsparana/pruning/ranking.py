@@ -19,9 +19,10 @@ from torch import Tensor, nn
 
 from fastsparana.core.devices import as_float64
 from fastsparana.kernels.sparse.masks import fill_outside, fill_outside_
+from fastsparana.pruning.blocks import Blocks
 from fastsparana.sparse.layer_weights import LayerWeights, all_layers
 from fastsparana.sparse.pattern import index_dtype
-from fastsparana.sparse.selection import check_choice, is_number
+from fastsparana.sparse.selection import check_choice, check_count, is_number
 
 ByLayer = dict[LayerWeights, Tensor]
 
@@ -100,11 +101,15 @@ class Ranking:
     distribution: str = "uniform"
     sign: str | None = None
     pattern: tuple[int, int] | None = None
+    block: int = 1
 
     def __post_init__(self) -> None:
         check_choice("scope", self.scope, (None, "global", "layer", "neuron"))
         check_choice("distribution", self.distribution, ("uniform", "erk"))
         check_choice("sign", self.sign, (None, "positive", "negative"))
+        check_count("block", self.block)
+        if self.block > 1 and self.sign:
+            raise ValueError("A block has weights of both signs, so leave out sign or block.")
         pattern: Any = self.pattern
         is_pair = isinstance(pattern, tuple | list) and len(pattern) == 2 and all(isinstance(n, int) for n in pattern)
         if pattern is not None and not (is_pair and 0 < pattern[0] <= pattern[1]):
@@ -199,7 +204,7 @@ def untouchable(layer: LayerWeights, scores: Tensor, ranking: Ranking, floor: tu
     if ranking.pattern is not None:
         return _in_pattern(layer, scores, *ranking.pattern) & before
     if ranking.sign is None:
-        return _reserved(layer, scores, *floor) & before
+        return Blocks(ranking.block, layer).touched_by(_reserved(layer, scores, *floor)) & before
     protected = before & ~ranking.candidates(layer)
     return protected | _reserved(layer, fill_outside(scores, ~protected, torch.inf), *floor) & before
 
@@ -226,9 +231,10 @@ def survivors_above(
         shares = {layer: 0.0 if share <= final + 0.005 else share for layer, share in shares.items()}
     staying, ranked = {}, {}
     for layer, floor in least.items():
-        ranked[layer] = fill_outside(scores[layer], layer.kept(), -torch.inf)
+        ranked[layer] = Blocks(ranking.block, layer).means(fill_outside(scores[layer], layer.kept(), -torch.inf))
         staying[layer] = untouchable(layer, ranked[layer], ranking, floor)
         fill_outside_(ranked[layer], ~staying[layer], torch.inf)
     chosen = ranking.choose(ranked, shares, together)
-    kept = {layer: chosen[layer] & layer.kept() | staying[layer] for layer in targets}
+    whole = {layer: Blocks(ranking.block, layer).filled_by(chosen[layer], layer.kept()) for layer in targets}
+    kept = {layer: whole[layer] & layer.kept() | staying[layer] for layer in targets}
     return kept, ranking.sign is None or not any((kept[layer] & ~chosen[layer]).any() for layer in targets)

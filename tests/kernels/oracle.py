@@ -31,6 +31,17 @@ def linear_case(seed, largest=300):
     return layer, torch.randn(samples, n_in)
 
 
+def block_case(seed):
+    """A layer whose rows come in fours with the same columns. With an odd seed, one row differs in one place."""
+    layer, _ = linear_case(seed)
+    dense = torch.nn.Linear(layer.in_features, layer.out_features, bias=layer.bias is not None)
+    mask = (layer.to_dense().weight != 0)[torch.arange(layer.out_features) // 4 * 4]
+    if seed % 2:
+        row = torch.randint(len(mask), ())
+        mask[row] = mask[row].roll(1)
+    return SparseLinear.from_dense(dense, mask)
+
+
 def conv_case(seed, largest=20):
     draw = random.Random(seed)
     torch.manual_seed(seed)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from fastsparana.kernels.sparse import backends, cpu, cpu_integers
+from fastsparana.pruning.prune import prune
 from fastsparana.sparse.convert import to_sparse
 from fastsparana.sparse.layers import SparseLinear
-from tests.kernels.oracle import assert_inference_matches, assert_matches_oracle, assert_near, linear_case
+from tests.kernels.oracle import assert_inference_matches, assert_matches_oracle, assert_near, block_case, linear_case
 
 
 @pytest.mark.parametrize("parts", [1, 3])
@@ -16,6 +17,7 @@ def test_inference_on_odd_shapes(storage, parts, monkeypatch):
     monkeypatch.setattr(cpu, "threads_for", lambda work: parts)
     for seed in range(25):
         assert_inference_matches(linear_case(seed)[0], storage, (*range(1, 10), 17, 24, 41, 70))
+        assert_inference_matches(block_case(seed), storage, (3, 17, 41, 128))
 
 
 @pytest.mark.skipif(not cpu_integers.AVAILABLE, reason="needs AVX-512 VNNI")
@@ -25,7 +27,7 @@ def test_the_integer_product_is_exact_for_inputs_of_16_bits(parts, monkeypatch):
     monkeypatch.setattr(cpu, "threads_for", lambda work: parts)
     full = SparseLinear(1500, 70, 0)
     full.values.fill_(1)  # Its sums would overflow 32 bits.
-    for layer in (full, *(linear_case(seed)[0] for seed in range(20))):
+    for layer in (full, *(linear_case(seed)[0] for seed in range(20)), *map(block_case, range(20))):
         dense = to_sparse(layer, int8=True).to_dense().double()
         for samples in (9, 33, 100, 250, 300):
             x = torch.randint(0 if layer is full else -32767, 32768, (samples, layer.in_features)).float()
@@ -70,9 +72,19 @@ def test_an_input_that_is_not_finite_reaches_only_its_own_outputs(bad, samples, 
 @pytest.mark.parametrize(
     ("name", "value"), [("col_bitmap", 255), ("col_bitmap", 0), ("crow_indices", -5), ("crow_indices", 10**9)]
 )
+@pytest.mark.parametrize("block", [1, 4])
 @torch.no_grad()
-def test_a_pattern_edited_out_of_step_raises(samples, int8, row, name, value):
-    layer = to_sparse(SparseLinear(70, 40, 0.5), int8=int8)
+def test_a_pattern_edited_out_of_step_raises(samples, int8, row, name, value, block):
+    layer = to_sparse(prune(torch.nn.Linear(70, 40), 0.5, block=block), min_sparsity=0, int8=int8)
     getattr(layer, name)[row] = value
     with pytest.raises(ValueError, match="pattern is not valid"):
         layer(torch.randn(samples, 70))
+
+
+@pytest.mark.parametrize("column", [-1, 70])
+@torch.no_grad()
+def test_a_block_whose_column_is_out_of_range_raises(column):
+    layer = SparseLinear(70, 8, 0)
+    layer.col_indices.view(8, 70)[:, -1] = column
+    with pytest.raises(ValueError, match="pattern is not valid"):
+        layer(torch.randn(40, 70))

@@ -140,6 +140,7 @@ def test_narrow_vectors():
             assert_matches_oracle(*conv_case(seed))
             assert_inference_matches(linear_case(seed)[0], "bitmap", (1, 7, 30))
             assert_inference_matches(linear_case(seed)[0], "int8", (2, 30))
+            assert_inference_matches(block_case(seed), "columns", (10, 64))
         assert_patches_match(SparseConv2d(21, 19, 3, 0.7, padding=1), (3, 9, 12))
     """
     run_python(source, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from . import cpu_bitmaps as bitmaps
+from . import cpu_blocks as blocks
 from . import cpu_integers as integers
 from . import cpu_patches as patches
 from . import cpu_planes as planes
@@ -114,7 +115,8 @@ def _tiled_forward(plan: _LinearPlan, decode: int, operands: tuple[int, ...], sc
     own = (n_columns + panel) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own + 2 * room)
     _memory, buffers = scratch(parts * own, parts * (panel + 16), parts * room, parts * room)
-    kernels = (products.row_products(width, False).address, transpose.address, decode)
+    multiply = (blocks.block_products(width).address, products.row_products(width, False).address)
+    kernels = (*multiply, transpose.address, decode)
     _check(run(tiles.linear_forward, parts, *kernels, *operands, *plan, *buffers[:2], scales, room, *buffers[2:]))
 
 
@@ -136,12 +138,12 @@ def _integer_width(samples: int, n_columns: int) -> int:
 def _integer_forward(operands: tuple[int, ...], scales: int) -> bool:
     """Whether the product could be done in integers."""
     nnz, n_rows, n_columns, _, _, samples = operands[4:]
-    if not integers.AVAILABLE or n_columns < 16:
+    if not (integers.AVAILABLE and 16 <= n_columns <= _LARGEST_TILE):
         return False
     width, room = _integer_width(samples, n_columns), integers.room_for(n_columns)
     own = (n_columns // 2 + integers.PANEL + 2) * width
     parts = _affordable(threads_for(max(samples, 32) * (nnz + 4 * n_rows)), own)
-    _memory, buffers = scratch(parts * own, parts * room, parts * room)
+    _memory, buffers = scratch(parts * own, parts * room, parts * room * blocks.BLOCK)
     return run(integers.integer_forward(width), parts, transpose.address, *operands, scales, room, *buffers)
 
 

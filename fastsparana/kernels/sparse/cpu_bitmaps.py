@@ -98,43 +98,42 @@ def _spread(typing: Any, bits: Any, values: Any, k: Any, int8: Any, n_groups: An
     return result(types.int64, types.int64, types.int64, int8, n_groups, copies), generate
 
 
-def _write(builder: Any, vector: Any, pointer: Any, index: Any) -> None:
-    builder.store(vector, builder.bitcast(builder.gep(pointer, [index]), vector.type.as_pointer()), align=4)
-
-
-def _columns_by_table(builder: Any, col: Any, k: Any, word: Any, first_column: Any) -> None:
+def _columns_by_table(builder: Any, write: Any, k: Any, word: Any) -> None:
     for i in range(0, 64, 8):
         byte = builder.and_(builder.lshr(word, _INT64(i)), _INT64(255))
-        firsts = builder.add(splatted(builder, first_column, 8), ir.Constant(_EIGHT_INTS, [i] * 8))
-        _write(builder, builder.add(_look_up(builder, "set_bits", _SET_BITS, byte), firsts), col, k)
+        write(builder.add(_look_up(builder, "set_bits", _SET_BITS, byte), ir.Constant(_EIGHT_INTS, [i] * 8)), k)
         k = builder.add(k, builder.ctpop(byte))
 
 
-def _columns_by_compression(builder: Any, col: Any, k: Any, word: Any, first_column: Any) -> None:
+def _columns_by_compression(builder: Any, write: Any, k: Any, word: Any) -> None:
     every, mask = ir.Constant(ir.VectorType(_BYTE, 64), list(range(64))), ir.VectorType(ir.IntType(1), 64)
     chosen = call_llvm(builder, "x86.avx512.mask.compress.v64i8", every.type, every, every, builder.bitcast(word, mask))
     sixteen = ir.VectorType(_INT32, 16)
 
-    def write(first: int) -> None:
+    def write_from(first: int) -> None:
         part = shuffled(builder, chosen, chosen, range(first, first + 16))
-        columns = builder.add(builder.zext(part, sixteen), splatted(builder, first_column, 16))
-        _write(builder, columns, col, builder.add(k, _INT64(first)))
+        write(builder.zext(part, sixteen), builder.add(k, _INT64(first)))
 
-    write(0)
+    write_from(0)
     with builder.if_then(builder.icmp_unsigned(">", builder.ctpop(word), _INT64(16))):
         for first in (16, 32, 48):
-            write(first)
+            write_from(first)
 
 
 @intrinsic
-def _store_columns(typing: Any, col: Any, k: Any, word: Any, first_column: Any) -> Any:
-    """Write up to 64 columns at `col[k]`, of which the first are those that `word` marks, and return the next `k`."""
+def store_columns(typing: Any, col: Any, k: Any, word: Any, first_column: Any, factor: Any) -> Any:
+    """Write up to 64 columns times `factor` at `col[k]`, first those that `word` marks, and return the next `k`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        (_columns_by_compression if "+avx512vbmi2" in FEATURES else _columns_by_table)(builder, *args)
+        def write(bits: Any, index: Any) -> None:
+            first, factor = (splatted(builder, each, bits.type.count) for each in args[3:])
+            target = builder.bitcast(builder.gep(args[0], [index]), bits.type.as_pointer())
+            builder.store(builder.mul(builder.add(bits, first), factor), target, align=4)
+
+        (_columns_by_compression if "+avx512vbmi2" in FEATURES else _columns_by_table)(builder, write, *args[1:3])
         return builder.add(args[1], builder.ctpop(args[2]))
 
-    return types.int64(col, types.int64, types.int64, types.int32), generate
+    return types.int64(col, types.int64, types.int64, types.int32, types.int32), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -236,12 +235,12 @@ def few_samples(most: int, int8: int) -> Native:
 
 
 @helper
-def unpack_row(bits: int, pitch: int, col: Ints, k: int, limit: int) -> int:
+def _unpack_row(bits: int, pitch: int, col: Ints, k: int, limit: int) -> int:
     """Write the columns of a row's set bits from `col[k]` on, and return the next `k`, or -1 if it would pass `limit`."""
     for byte in range(0, pitch, 8):
         word = word_at(bits + byte, 64) if byte + 8 <= pitch else word_at(bits + byte, 32)
         if k + 64 <= limit:
-            k = _store_columns(col, k, word, 8 * byte)
+            k = store_columns(col, k, word, 8 * byte, 1)
         elif k + count_bits(word) > limit:
             return -1
         else:
@@ -259,7 +258,7 @@ def unpack(part: int, parts: int, crow: Ints, bitmap: int, pitch: int, n_rows: i
     for row in range(first, last):
         if min(crow[row], crow[row + 1]) < 0:
             return 1
-        if unpack_row(bitmap + row * pitch, pitch, col, int64(crow[row]), limit) != crow[row + 1]:
+        if _unpack_row(bitmap + row * pitch, pitch, col, int64(crow[row]), limit) != crow[row + 1]:
             return 1
     return crow[0] != 0 or crow[n_rows] != nnz
 
@@ -275,7 +274,7 @@ def decode_rows(
         start, end, bits = int64(crow[row]), int64(crow[row + 1]), bitmap + row * pitch
         for byte in range(0, pitch, 64):
             prefetch_for_later(bytes_at(bits), byte + 4096)
-        if start < 0 or not start <= end <= min(nnz, limit - 16) or unpack_row(bits, pitch, col, start, limit) != end:
+        if start < 0 or not start <= end <= min(nnz, limit - 16) or _unpack_row(bits, pitch, col, start, limit) != end:
             return 1
         if given(scales):
             k, scale = start, splat(scales[row], 16)

@@ -14,8 +14,9 @@ from llvmlite import binding, ir
 from numba import float32, int64, types
 
 from fastsparana.kernels.jit import Floats, Ints, Native, helper
-from fastsparana.kernels.sparse.cpu_bitmaps import bytes_at, int8_at, unpack_row
-from fastsparana.kernels.sparse.cpu_tiles import share
+from fastsparana.kernels.sparse.cpu_bitmaps import bytes_at, int8_at, store_columns, word_at
+from fastsparana.kernels.sparse.cpu_blocks import BLOCK
+from fastsparana.kernels.sparse.cpu_tiles import share_blocks
 from fastsparana.kernels.vectors import (
     FEATURES,
     Vector,
@@ -106,9 +107,14 @@ def _widened(typing: Any, values: Any, count: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def _add_products(typing: Any, sums: Any, lines: Any, col: Any, pairs: Any, width: Any) -> Any:
-    """Add the products of one pair of weights to each `width` lanes of `sums`."""
-    lanes = width.literal_value
+def _add_products(
+    typing: Any, sums: Any, lines: Any, offsets: Any, pairs: Any, room: Any, width: Any, rows: Any
+) -> Any:
+    """Add the products of a pair of weights to each `width` lanes of `sums`, for `rows` rows in turn.
+
+    `offsets` locates the weights' lines in bytes, and the `pairs` of two rows are `room` apart.
+    """
+    lanes, n_rows = width.literal_value, rows.literal_value
     halves = [
         [start + i + side for start in range(first, 32, 8) for i in range(4) for side in (0, 32)] for first in (0, 4)
     ]
@@ -117,9 +123,10 @@ def _add_products(typing: Any, sums: Any, lines: Any, col: Any, pairs: Any, widt
         binding.initialize_native_asmparser()  # LLVM would split its own form of this instruction into two
         registers, instruction = _registers(builder, args[0]), ir.FunctionType(_INTS, [_INTS] * 3)
         for i in range(sums.width // lanes):
-            columns = (builder.zext(_read(builder, args[2], _INT64(8 * i + j), _INT32), _INT64) for j in (0, 4))
-            starts = [builder.mul(each, _INT64(2 * lanes)) for each in columns]
-            pair = splatted(builder, _read(builder, args[3], _INT64(4 * i), _INT32), 16)
+            step, row = divmod(i, n_rows)
+            starts = [builder.zext(_read(builder, args[2], _INT64(8 * step + j), _INT32), _INT64) for j in (0, 4)]
+            own = builder.gep(args[3], [builder.mul(args[4], _INT64(row))])
+            pair = splatted(builder, _read(builder, own, _INT64(4 * step), _INT32), 16)
             for j in range(lanes // 32):
                 a, b = (_read(builder, args[1], builder.add(each, _INT64(64 * j)), _SHORTS) for each in starts)
                 for slot, half in enumerate(halves, i * lanes // 16 + 2 * j):
@@ -127,7 +134,7 @@ def _add_products(typing: Any, sums: Any, lines: Any, col: Any, pairs: Any, widt
                     registers[slot] = builder.asm(instruction, "vpdpwssd $2, $1, $0", "=v,v,v,0", operands, False)
         return joined(builder, [builder.bitcast(each, _FLOATS) for each in registers])
 
-    return sums(sums, lines, col, pairs, width), generate
+    return sums(sums, lines, offsets, pairs, types.int64, width, rows), generate
 
 
 @intrinsic(prefer_literal=True)
@@ -178,14 +185,25 @@ def _round_tile(x: Floats, samples: int, n_columns: int, width: int, lines: Floa
 
 def room_for(n_columns: int) -> int:
     """The items of scratch memory for one decoded row."""
-    return (n_columns + 127) // 16 * 16
+    return (n_columns + 159) // 16 * 16
+
+
+@helper
+def _rows_repeat(bits: int, pitch: int) -> bool:
+    """Whether a block of rows of the bitmap are all the same."""
+    differences = 0
+    for byte in range(0, (BLOCK - 1) * pitch, 4):
+        differences |= word_at(bits + byte, 32) ^ word_at(bits + pitch + byte, 32)
+    return differences == 0
 
 
 @functools.cache
 def integer_forward(width: int) -> Native:
     """The product in tiles of `width` samples. It returns 1 for a pattern that is not valid or an input it cannot round."""
     lanes = max(width, 128)  # Eight registers of sums do not wait on each other.
-    step = 2 * lanes // width
+    step, line_bytes = 2 * lanes // width, 2 * width
+    slab = min(width, 64)  # samples for which a block's sums fit the registers
+    block_lanes = BLOCK * slab
 
     def multiply_integers(
         part: int, parts: int, transpose: int, crow: Ints, bitmap: int, values: int, bias: Floats, nnz: int,
@@ -194,44 +212,69 @@ def integer_forward(width: int) -> Native:
     ) -> int:  # fmt: skip
         lines = at(scratch, part * (n_columns // 2 + PANEL + 2) * width)
         steps, out = at(lines, (n_columns // 2 + 1) * width), at(lines, (n_columns // 2 + 2) * width)
-        col, weights = at(columns, part * room), at(pairs, part * room)
+        offsets, weights, unscaled = at(columns, part * room), at(pairs, part * room * BLOCK), stack_square()
         tiles, pitch = (samples + width - 1) // width, (n_columns + 31) // 32 * 4
         for tile in range(tiles):
-            first, last = share(part, parts, tiles, tile, n_rows)
+            first, last = share_blocks(part, parts, tiles, tile, n_rows)
             sample, count = tile * width, min(width, samples - tile * width)
             if first < last and not _round_tile(at(x, sample * n_columns), count, n_columns, width, lines, steps):
                 return 1
             for low in range(first, last, PANEL):
-                high = min(low + PANEL, last)
-                for row in range(low, high):
-                    start, end = int64(crow[row]), int64(crow[row + 1])
-                    length = end - start
-                    for byte in range(0, pitch, 64):
-                        prefetch_for_later(bytes_at(bitmap), row * pitch + byte + 4096)
-                    found = unpack_row(bitmap + row * pitch, pitch, col, 0, room - 24)
+                high, row = min(low + PANEL, last), low
+                while row < high:
+                    start, bits = int64(crow[row]), bitmap + row * pitch
+                    length = 0
+                    for byte in range(0, pitch - 4, 8):
+                        length = store_columns(offsets, length, word_at(bits + byte, 64), 8 * byte, line_bytes)
+                    if pitch & 4:
+                        length = store_columns(
+                            offsets, length, word_at(bits + pitch - 4, 32), 8 * pitch - 32, line_bytes
+                        )
+                    is_block = row + BLOCK <= high and crow[row + BLOCK] - start == BLOCK * length
+                    rows = BLOCK if is_block and _rows_repeat(bits, pitch) else 1
                     if (
                         start < 0
-                        or end > nnz
-                        or found < 0
-                        or found != length
-                        or (found and col[found - 1] >= n_columns)
+                        or start + rows * length > nnz
+                        or (length and offsets[length - 1] >= n_columns * line_bytes)
                     ):
                         return 1
-                    for k in range(0, length, 32):
-                        prefetch_for_later(bytes_at(values), start + k + 4096)
-                        store(weights, k // 2, _widened(at(int8_at(values), start + k), length - k))
-                    for k in range(step - 1):
-                        col[length + k] = 0
-                    result = splat(0, width)
-                    for run in range(0, length, _EXACT_RUN):
-                        sums, stop = splat(0, lanes), min(run + _EXACT_RUN, length)
-                        k = run
-                        while k < stop:
-                            sums = _add_products(sums, lines, at(col, k), at(weights, k >> 1), width)
-                            k += step
-                        result = multiply_add(_as_floats(sums, width), load(steps, 0, width), result)
-                    shift = splat(bias[row] if given(bias) else float32(0), width)
-                    store(out, (row - low) * width, multiply_add(result, splat(scales[row], width), shift))
+                    for byte in range(0, rows * pitch, 64):
+                        prefetch_for_later(bytes_at(bits), byte + 4096)
+                    for i in range(rows):
+                        own = at(int8_at(values), start + i * length)
+                        if crow[row + i + 1] != start + (i + 1) * length:
+                            return 1
+                        for k in range(0, length, 32):
+                            prefetch_for_later(own, k + 4096)
+                            store(weights, i * room + k // 2, _widened(at(own, k), length - k))
+                    store(offsets, length, splat(0, 8))
+                    if rows == 1:
+                        result = splat(0, width)
+                        for run in range(0, length, _EXACT_RUN):
+                            sums, k, stop = splat(0, lanes), run, min(run + _EXACT_RUN, length)
+                            while k < stop:
+                                sums = _add_products(sums, lines, at(offsets, k), at(weights, k >> 1), 0, width, 1)
+                                k += step
+                            result = multiply_add(_as_floats(sums, width), load(steps, 0, width), result)
+                        shift = splat(bias[row] if given(bias) else float32(0), width)
+                        store(out, (row - low) * width, multiply_add(result, splat(scales[row], width), shift))
+                    for lane in range(0, width if rows == BLOCK else 0, slab):
+                        totals, source = splat(0, block_lanes), at(lines, lane // 2)
+                        for run in range(0, length, _EXACT_RUN):
+                            together, k, stop = splat(0, block_lanes), run, min(run + _EXACT_RUN, length)
+                            while k < stop:
+                                together = _add_products(
+                                    together, source, at(offsets, k), at(weights, k >> 1), room, slab, BLOCK
+                                )
+                                k += 2
+                            totals = multiply_add(_as_floats(together, block_lanes), splat(1, block_lanes), totals)
+                        store(unscaled, 0, totals)
+                        for i in range(BLOCK):
+                            one = multiply_add(load(unscaled, i * slab, slab), load(steps, lane, slab), splat(0, slab))
+                            added = splat(bias[row + i] if given(bias) else float32(0), slab)
+                            one = multiply_add(one, splat(scales[row + i], slab), added)
+                            store(out, (row + i - low) * width + lane, one)
+                    row += rows
                 call(transpose, (at(y, sample * n_rows + low), n_rows, out, width, count, high - low, 0))
         return 0
 

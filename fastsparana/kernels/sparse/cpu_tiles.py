@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 from fastsparana.kernels.jit import Floats, Ints, Native, helper
+from fastsparana.kernels.sparse.cpu_blocks import BLOCK
 from fastsparana.kernels.vectors import at, call, given
 
 
@@ -17,18 +18,25 @@ def share(part: int, parts: int, tiles: int, tile: int, n_lines: int) -> tuple[i
     return max(first, 0), min(last, n_lines)
 
 
+@helper
+def share_blocks(part: int, parts: int, tiles: int, tile: int, n_lines: int) -> tuple[int, int]:
+    """`share` that splits no block of rows."""
+    first, last = share(part, parts, tiles, tile, (n_lines + BLOCK - 1) // BLOCK)
+    return first * BLOCK, min(last * BLOCK, n_lines)
+
+
 @Native
 def linear_forward(
-    part: int, parts: int, multiply: int, transpose: int, decode: int, crow: Ints, col: Ints, values: Floats,
-    bias: Floats, nnz: int, n_rows: int, n_columns: int, x: Floats, y: Floats, samples: int, width: int, block: int,
-    panel: int, scratch: Floats, cursors: Ints, scales: Floats, room: int, columns: Ints, weights: Floats,
+    part: int, parts: int, multiply_blocks: int, multiply: int, transpose: int, decode: int, crow: Ints, col: Ints,
+    values: Floats, bias: Floats, nnz: int, n_rows: int, n_columns: int, x: Floats, y: Floats, samples: int, width: int,
+    block: int, panel: int, scratch: Floats, cursors: Ints, scales: Floats, room: int, columns: Ints, weights: Floats,
 ) -> int:  # fmt: skip
     """With `decode`, `col` is a bitmap, and each panel is first decoded into the `room` of `columns` and `weights`."""
     source = at(scratch, part * (n_columns + panel) * width)
     sums, own_cursors = at(source, n_columns * width), at(cursors, part * (panel + 16))
     tiles = (samples + width - 1) // width
     for tile in range(tiles):
-        first, last = share(part, parts, tiles, tile, n_rows)
+        first, last = share_blocks(part, parts, tiles, tile, n_rows)
         if first >= last:
             continue
         count = min(width, samples - tile * width)
@@ -40,8 +48,9 @@ def linear_forward(
                 if call(decode, (low, high, crow, col, n_columns, values, scales, nnz, room, own_col, own_values)):
                     return 1
                 own_values = own_values if given(scales) else values
-            matrix = (low, high, crow, own_col, own_values, bias, nnz, n_columns, block, 0)
-            if call(multiply, (*matrix, source, sums, width, own_cursors)):
+            matrix = (high, crow, own_col, own_values, bias, nnz, n_columns)
+            rest = call(multiply_blocks, (low, *matrix, source, sums))
+            if call(multiply, (rest, *matrix, block, 0, source, at(sums, (rest - low) * width), width, own_cursors)):
                 return 1
             call(transpose, (at(y, tile * width * n_rows + low), n_rows, sums, width, count, high - low, 0))
     return 0

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fastsparana.core.edits import Edit
 from fastsparana.core.ranks import copy_from_first_replica_, mean_over_replicas_
+from fastsparana.pruning.blocks import Blocks
 from fastsparana.pruning.budget import Budget
 from fastsparana.pruning.calibration.grams import Grams
 from fastsparana.pruning.calibration.sparsegpt import Quota, corrected, damped_inverse_factor
@@ -88,10 +89,13 @@ def _prune_layer(
         return reached, bool(largest.all())
     forced = torch.zeros_like(scores).masked_fill_(~layer.kept(), -torch.inf)
     if ranking.pattern is None:
-        forced.masked_fill_(untouchable(layer, scores + forced, ranking, floor), torch.inf)
+        scores = Blocks(ranking.block, layer).means(scores + forced)
+        forced.masked_fill_(untouchable(layer, scores, ranking, floor), torch.inf)
     del scores
     group = None if ranking.pattern is None else ranking.pattern[1]
-    quota = Quota(kept[layer].view_as(rows), forced.view_as(rows), ranking.scope == "neuron", group)
+    quota = Quota(
+        kept[layer].view_as(rows), forced.view_as(rows), ranking.scope == "neuron", group, Blocks(ranking.block)
+    )
     rows, chosen = (each.reshape(weights.shape) for each in corrected(rows, gram, factor, quota))
     _write(edit, layer, weights, copy_from_first_replica_(model, rows))
     prune_layers(edit, {layer: copy_from_first_replica_(model, chosen)})

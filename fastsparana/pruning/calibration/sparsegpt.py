@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastsparana.pruning.blocks import Blocks
 from fastsparana.pruning.ranking import highest, highest_along
 
 _DAMPING = 0.01  # of the mean diagonal
@@ -47,10 +48,15 @@ class Quota:
     forced: Tensor  # added to the scores: infinity to keep an entry, minus infinity to drop it
     by_row: bool  # whether each row keeps its own number
     group: int | None  # for a pattern, the number of columns within which each row does
+    blocks: Blocks
 
     def choose(self, scores: Tensor, part: slice = slice(None)) -> Tensor:
         "The entries to keep in the columns `part`, which have these `scores`."
-        scores, allowed, width = scores + self.forced[..., part], self.kept[..., part], scores.shape[2]
+        scores = self.blocks.means(scores + self.forced[..., part])
+        return self.blocks.filled_by(self._highest(scores, self.kept[..., part]), scores > -torch.inf)
+
+    def _highest(self, scores: Tensor, allowed: Tensor) -> Tensor:
+        width = scores.shape[2]
         if self.group is not None:
             scores, allowed = (
                 F.pad(each, (0, -width % self.group), value=v) for each, v in ((scores, -torch.inf), (allowed, 0))
