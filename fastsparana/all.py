@@ -9,11 +9,11 @@ __all__ = ['BackdropCallback', 'DropConnectCallback', 'DropoutCallback', 'AvgGra
            'TabularEnsembleClassifier', 'TabularEnsembleRegressor', 'EMACallback', 'SWACallback', 'peak_memory',
            'register_weights', 'SBPCallback', 'sbp_splitter', 'stochastic_backprop', 'plot_kept_frames', 'measure_sbp',
            'TensorVideo', 'VideoBlock', 'get_video_files', 'verify_videos', 'SparsityMetric', 'layer_table',
-           'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse', 'SparseConv2d',
-           'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch', 'L1Callback',
-           'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve', 'plot_weights',
-           'sparsity_curve', 'plot_tradeoff', 'sparsity_tradeoff', 'PruneCallback', 'DistillCallback', 'hold_zeros',
-           'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
+           'model_sparsity', 'sparsify', 'to_dense', 'to_sparse', 'load_sparse', 'save_sparse', 'save_onnx',
+           'SparseConv2d', 'SparseLayer', 'SparseLinear', 'merge_models', 'remove_dead_neurons', 'WeightPatch',
+           'L1Callback', 'l1_penalty', 'plot_inputs', 'plot_pattern', 'plot_scores', 'plot_sparsity_curve',
+           'plot_weights', 'sparsity_curve', 'plot_tradeoff', 'sparsity_tradeoff', 'PruneCallback', 'DistillCallback',
+           'hold_zeros', 'prune', 'release_zeros', 'RigLCallback', 'SETCallback', 'weight_scores', 'SeparationCallback',
            'class_separation', 'TrainSubsetCallback', 'NodeLabels', 'TreeBatch', 'WordVocab', 'TreeCallback',
            'ChildSumCell', 'OrderedCell', 'BiLSTMLeaves', 'TransformerLeaves', 'RNTNCell', 'RvNNCell', 'TreeLSTMCell',
            'NodeLabelsBlock', 'TreeBlock', 'TreeDataLoaders', 'read_conllu', 'read_parent_trees', 'read_trees',
@@ -35,8 +35,8 @@ from .ensemble.module import DataParallelEnsembleModule
 from .ensemble.muon import Muon
 from .ensemble.plain import member
 from .ensemble.plots import plot_members
+from .ensemble.racing import SelectMembersCallback
 from .ensemble.results import member_history
-from .ensemble.selection import SelectMembersCallback
 from .ensemble.snapshots import FGECallback
 from .ensemble.training.loss import DPEMLoss, dpemloss
 from fastsparana.pruning.analysis.plots import (
@@ -68,6 +68,7 @@ from .sparse.layers import SparseConv2d, SparseLayer, SparseLinear
 from .sparse.patches import WeightPatch
 from .sparse.saving.checkpoints import hook_learner_load
 from .sparse.saving.files import load_sparse, save_sparse
+from .sparse.saving.onnx import save_onnx
 from .tabular.estimators import TabularEnsembleClassifier, TabularEnsembleRegressor
 from .tabular.learner import tabular_ensemble
 from .tree.callback import TreeCallback
@@ -133,6 +134,7 @@ _all_ = [
     "to_sparse",
     "load_sparse",
     "save_sparse",
+    "save_onnx",
     "SparseConv2d",
     "SparseLayer",
     "SparseLinear",

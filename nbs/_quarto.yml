@@ -25,8 +25,8 @@ website:
           - tutorials/ensembles.ipynb
           - tutorials/tables.ipynb
           - tutorials/video.ipynb
-          - tutorials/sparse.ipynb
           - tutorials/pretrained.ipynb
+          - tutorials/sparse.ipynb
           - tutorials/forgetting.ipynb
           - tutorials/trees.ipynb
           - tutorials/any_tree.ipynb
@@ -43,6 +43,7 @@ website:
           - api/ensemble/results.ipynb
           - api/ensemble/folds.ipynb
           - api/ensemble/selection.ipynb
+          - api/ensemble/racing.ipynb
           - api/ensemble/plain.ipynb
           - api/ensemble/plots.ipynb
           - api/ensemble/averaging.ipynb
@@ -73,6 +74,7 @@ website:
           - api/sparse/convert.ipynb
           - api/sparse/more_layers.ipynb
           - api/sparse/saving/files.ipynb
+          - api/sparse/saving/onnx.ipynb
           - api/sparse/saving/checkpoints.ipynb
           - api/pruning/scores.ipynb
           - api/pruning/prune.ipynb
@@ -103,6 +105,7 @@ website:
           - api/tree/metrics.ipynb
           - api/tree/optimizer.ipynb
           - api/tree/callback.ipynb
+          - api/tree/loading/loader.ipynb
           - api/tree/loading/batch.ipynb
           - api/tree/plots.ipynb
       - section: More

@@ -27,7 +27,7 @@ class StackedMembers(nn.Module):
     running: tuple[int, ...] | None = None  # while set, only these members compute, and the others repeat one's output
     votes: tuple[int, ...] | None = None  # each member's weight in the ensemble's prediction, if they differ
     temperature: float = 1.0  # which calibrates that prediction
-    skipping: tuple[int, ...] = ()  # the members whose gradients overflowed in this batch
+    skipping: tuple[int, ...] = ()  # the members that take no step in this batch: stopped, or overflowed under fp16
 
     def of_each(self, value: Any, is_output: bool = False) -> list[Any]:
         "Each member's part of an input, a target or an output. What they all share is the same object for each."
@@ -59,12 +59,6 @@ def running_member(model: nn.Module) -> int:
     "The member whose forward pass is running inside `one_by_one`: 0 for a single model."
     ensemble = ensemble_of(model)
     return 0 if ensemble is None else ensemble.running_member or 0
-
-
-def skipped_members(model: nn.Module) -> tuple[int, ...]:
-    "The members that skip this step under fp16. Once the gradients are unscaled, theirs are zeros that mean nothing."
-    ensemble = ensemble_of(model)
-    return () if ensemble is None else ensemble.skipping
 
 
 @contextmanager

@@ -28,7 +28,7 @@ from fastsparana.averaging.trajectory import EMACallback
 from fastsparana.ensemble.callback import ensemble_callback_of
 from fastsparana.ensemble.learner import ensemble_learner
 from fastsparana.ensemble.muon import Muon
-from fastsparana.ensemble.selection import SelectMembersCallback
+from fastsparana.ensemble.racing import SelectMembersCallback
 from fastsparana.tabular.columns import Columns, EncodeColumnsCallback, allow_unseen_gaps
 from fastsparana.tabular.model import TabularMember, layers_and_encoders
 from fastsparana.tabular.targets import target_of

@@ -8,7 +8,6 @@ from fastai.basics import SGD, Adam, Callback, set_seed
 from fastai.callback.all import GradientAccumulation, GradientClip, MixedPrecision, MixUp
 from torch import nn
 
-from fastsparana.core.members import skipped_members
 from fastsparana.ensemble.averaging import AvgWeightsCallback
 from fastsparana.ensemble.callback import EnsembleCallback
 from fastsparana.ensemble.module import DataParallelEnsembleModule
@@ -77,21 +76,21 @@ CASES = {
 def test_each_member_has_the_loss_scale_that_it_would_have_alone(case, backend):
     (opt_func, cbs), dls, skips = CASES[case], make_dls(), []
     models = [Limited(limit) for limit in (300.0, 10.0, 0.0)]  # The last overflows in every step.
-    watch = Callback(after_step=lambda cb: skips.append(skipped_members(cb.model)))
+    watch = Callback(after_step=lambda cb: skips.append(cb.model.skipping))
     watch.whole_ensemble = True
     learn = together(dls, iter(models).__next__, cbs=[ScaledOnCPU(), watch, *cbs()], opt_func=opt_func, backend=backend)
     solos = [alone(dls, model, cbs=[ScaledOnCPU(), *cbs()], opt_func=opt_func) for model in models]
     for each in (learn, *solos):
         set_seed(0)
         each.fit(4, 0.02)
-    assert {(1, 2), (2,)} <= set(skips) and skipped_members(learn.model) == ()
+    assert {(1, 2), (2,)} <= set(skips) and learn.model.skipping == ()
     for member, model in zip(learn.model.models(), models, strict=True):
         assert_same_weights(member, model)
 
 
 def test_a_member_that_skips_its_step_still_takes_the_average():
     models, apart = [Limited(1e9), Limited(0.0)], []
-    watch = Callback(after_step=lambda cb: apart.append(skipped_members(cb.model) and not cb.model.members_equal()))
+    watch = Callback(after_step=lambda cb: apart.append(cb.model.skipping and not cb.model.members_equal()))
     watch.whole_ensemble = True
     cbs = [ScaledOnCPU(), AvgWeightsCallback(sync_start=False), watch]
     with pytest.warns(UserWarning, match="same weights"):

@@ -7,7 +7,7 @@ from fastai.basics import Callback, load_learner
 from sklearn.model_selection import KFold
 
 from fastsparana.ensemble import selection
-from fastsparana.ensemble.selection import SelectMembersCallback
+from fastsparana.ensemble.racing import SelectMembersCallback
 from tests.ensemble.support import make_dls, quiet, together
 
 RATES = [1e-4, 0.03, 0.1, 0.3, 0.6]

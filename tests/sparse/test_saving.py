@@ -1,5 +1,6 @@
 """Files, checkpoints, Hugging Face folders and ONNX."""
 
+import sys
 from copy import deepcopy
 from functools import partial
 
@@ -12,7 +13,15 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
-from fastsparana.all import DataParallelEnsembleModule, load_sparse, model_sparsity, prune, save_sparse, to_sparse
+from fastsparana.all import (
+    DataParallelEnsembleModule,
+    load_sparse,
+    model_sparsity,
+    prune,
+    save_onnx,
+    save_sparse,
+    to_sparse,
+)
 from fastsparana.core.torch_internals import operator_mode, tree_leaves
 from fastsparana.sparse.layers import SparseLinear
 from tests.sparse.test_kinds import KINDS, thinned
@@ -245,3 +254,25 @@ def test_onnx_runtime_runs_an_export_at_another_batch_size(dynamo):
     torch.onnx.export(model, (ids[:2],), "model.onnx", input_names=["ids"], dynamo=dynamo, verbose=False, **options)
     (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {"ids": ids.numpy()})
     assert_close(torch.from_numpy(output), model(ids))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_save_onnx_takes_a_tokenizers_batch_and_frees_its_axes():
+    onnxruntime = pytest.importorskip("onnxruntime")
+    model = to_sparse(prune(distilbert(), 0.6), min_sparsity=0.3).train()
+
+    def batch(*shape):
+        return {"input_ids": torch.randint(50, shape), "attention_mask": torch.ones(shape, dtype=torch.long).tril(3)}
+
+    save_onnx(model, "model.onnx", batch(2, 6))
+    assert model.training
+    for tokens in (batch(1, 9), batch(5, 7)):
+        (output,) = onnxruntime.InferenceSession("model.onnx").run(None, {k: v.numpy() for k, v in tokens.items()})
+        assert_close(torch.from_numpy(output), model.eval()(**tokens).logits)
+
+
+def test_without_the_onnx_extra_the_error_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(ImportError, match=r"pip install 'fastsparana\[onnx\]'"):
+        save_onnx(mlp(), "model.onnx", torch.ones(2, 10))
