@@ -11,8 +11,9 @@ import argparse
 import time
 import warnings
 import zipfile
+from collections import defaultdict
 from copy import deepcopy
-from itertools import chain, islice, product, repeat
+from itertools import count, islice, product
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +32,7 @@ from fastsparana.tree.files.sst import read_sst
 
 GPT2, BERT = "distilbert/distilgpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 WINDOW = 256
+TOKENS = 400  # in a batch of recovery
 
 
 def windows(name):
@@ -68,37 +70,50 @@ def perplexity(arguments):
     )
 
 
-class Sentences:
-    """Batches of sentences of about one length, in a new order each epoch if `shuffle`."""
+def sentences(trees, bs=32):
+    """Batches of sentences of about one length, with their labels."""
+    tokenizer, trees = AutoTokenizer.from_pretrained(BERT), sorted(trees, key=lambda tree: len(tree.words))
+    for start in range(0, len(trees), bs):
+        part = trees[start : start + bs]
+        tokens = tokenizer([" ".join(tree.words) for tree in part], padding=True, return_tensors="pt")
+        yield dict(tokens), torch.tensor([int(tree.label == "positive") for tree in part])
 
-    def __init__(self, trees, bs, shuffle=False):
-        self.tokenizer, self.bs, self.shuffle = AutoTokenizer.from_pretrained(BERT), bs, shuffle
-        self.tokens = self.tokenizer([" ".join(tree.words) for tree in trees]).input_ids
-        self.labels = torch.tensor([int(tree.label == "positive") for tree in trees])
+
+def subtrees(tree):
+    yield tree
+    for child in tree.children:
+        yield from subtrees(child)
+
+
+class Phrases:
+    """`steps` batches of the trees' phrases, of one length each, in which random words replace a share of the tokens.
+
+    The teacher labels them, so the targets are placeholders.
+    """
+
+    def __init__(self, trees, steps, replaced):
+        tokenizer, self.steps, self.replaced = AutoTokenizer.from_pretrained(BERT), steps, replaced
+        texts = {" ".join(each.words) for tree in trees for each in subtrees(tree) if len(each.words) >= 3}
+        self.phrases, vocab = tokenizer(sorted(texts)).input_ids, tokenizer.get_vocab()
+        self.words = torch.tensor(sorted(vocab[w] for w in vocab if w.isalpha() and w.isascii() and len(w) > 2))
 
     def __len__(self):
-        return -(-len(self.tokens) // self.bs)
+        return self.steps
 
     def __iter__(self):
-        lengths = torch.tensor([len(each) for each in self.tokens])
-        parts = (lengths + self.shuffle * torch.rand(len(lengths))).argsort().split(self.bs)
-        for number in torch.randperm(len(parts)) if self.shuffle else range(len(parts)):
-            rows = parts[number]
-            padded = self.tokenizer.pad({"input_ids": [self.tokens[row] for row in rows]}, return_tensors="pt")
-            yield dict(padded), self.labels[rows]
+        return islice(self.batches(), self.steps)
 
-
-class Repeated:
-    """The first `count` batches of as many passes over `batches` as that takes."""
-
-    def __init__(self, batches, count):
-        self.batches, self.count = batches, count
-
-    def __len__(self):
-        return self.count
-
-    def __iter__(self):
-        return islice(chain.from_iterable(repeat(self.batches)), self.count)
+    def batches(self):
+        waiting = defaultdict(list)
+        for index in (each for _ in count() for each in torch.randperm(len(self.phrases)).tolist()):
+            length = len(self.phrases[index])
+            waiting[length].append(self.phrases[index])
+            if len(waiting[length]) * length >= TOKENS:
+                ids = torch.tensor(waiting.pop(length))
+                inner = ids[:, 1:-1]
+                swaps = torch.rand(inner.shape) < self.replaced
+                inner[swaps] = self.words[torch.randint(len(self.words), (int(swaps.sum()),))]
+                yield {"input_ids": ids}, torch.zeros(len(ids), dtype=torch.long)
 
 
 class TakingDictionaries(nn.Module):
@@ -111,27 +126,19 @@ class TakingDictionaries(nn.Module):
 
 
 @torch.no_grad()
-def percent_correct(model, sentences):
-    return 100 * torch.cat([model.eval()(**x).logits.argmax(1) == y for x, y in sentences]).double().mean().item()
+def predictions(model, batches):
+    return torch.cat([model.eval()(**x).logits.argmax(1) for x, _ in batches])
 
 
-def one_shot(dense, train):
-    torch.manual_seed(0)
-    batches = [x for x, _ in Sentences(train[::14], 32)]
-    return prune(deepcopy(dense), 0.9, "sparsegpt", dl=batches, layers="distilbert.transformer")
-
-
-def student_learner(model, teacher, train, steps):
+def student_learner(model, teacher, phrases):
     """The student trains in sparse storage, with frozen embeddings and no dropout."""
-    torch.manual_seed(0)
     model.distilbert.embeddings.requires_grad_(False)
     for each in model.modules():
         if isinstance(each, nn.Dropout):
             each.p = 0.0
     matched = [*(f"model.distilbert.transformer.layer.{i}" for i in range(5)), "model.pre_classifier"]
-    distill = DistillCallback(TakingDictionaries(teacher), layers=matched, cache=True)
-    dls = DataLoaders(Repeated(Sentences(train, 16, shuffle=True), steps), [], device="cpu")
-    student = TakingDictionaries(to_sparse(model, min_sparsity=0.7, report=False))
+    distill = DistillCallback(TakingDictionaries(teacher), weight=1, layers=matched, layer_weight=8)
+    dls, student = DataLoaders(phrases, [], device="cpu"), TakingDictionaries(model)
     learn = Learner(dls, student, lambda output, y: F.cross_entropy(output.logits, y), wd=0, cbs=distill)
     return learn.remove_cbs([each for each in learn.cbs if each.order >= Recorder.order])
 
@@ -139,26 +146,29 @@ def student_learner(model, teacher, train, steps):
 def recovery(arguments):
     """The seconds count everything from the dense model on: calibration, the teacher and training."""
     train, valid, test = read_sst(data_file("trainDevTestTrees_PTB.zip"), binary=True)
-    scored, rows = Sentences(test if arguments.split == "test" else valid, 32), []
+    scored, rows = list(sentences(test if arguments.split == "test" else valid)), []
     dense = AutoModelForSequenceClassification.from_pretrained(BERT).eval()
+    torch.manual_seed(0)
 
-    def report(name, model, seconds):
-        sparsity = model_sparsity(model, "distilbert.transformer")
-        rows.append([name, f"{sparsity:.1%}", f"{percent_correct(model, scored):.2f}", f"{seconds:.0f}"])
-        print(rows[-1], flush=True)
+    start, calibration = time.process_time(), [x for x, _ in sentences(train[::14])]
+    options = {"dl": calibration, "layers": "distilbert.transformer", "block": arguments.block}
+    model = to_sparse(prune(deepcopy(dense), 0.9, "sparsegpt", **options), report=False)
+    stages = {"dense": (dense, 0), "SparseGPT": (deepcopy(model), time.process_time() - start)}
 
-    start = time.process_time()
-    model = one_shot(dense, train)
-    pruned, seconds, start = deepcopy(model), time.process_time() - start, time.process_time()
     teacher = deepcopy(dense).to(torch.bfloat16 if arguments.bfloat16 else torch.float32)
+    phrases = Phrases(read_sst(data_file("trainDevTestTrees_PTB.zip"))[0], arguments.steps, arguments.replaced)
     schedule = ParamScheduler({"lr": lambda done: arguments.lr * min(done * arguments.steps / 30, 1, (1 - done) / 0.5)})
-    student_learner(model, teacher, train, arguments.steps).fit(1, cbs=schedule)
-    report("recovered", model, seconds + time.process_time() - start)
+    student_learner(model, teacher, phrases).fit(1, cbs=schedule)
+    stages["SparseGPT and distillation"] = model, time.process_time() - start
+
+    found = {name: predictions(each, scored) for name, (each, _) in stages.items()}
+    for name, (each, seconds) in stages.items():
+        matches = (found[name] == wanted for wanted in (torch.cat([y for _, y in scored]), found["dense"]))
+        sparsity = model_sparsity(each, "distilbert.transformer")
+        rows.append([name, f"{sparsity:.1%}", *(f"{100 * m.double().mean():.2f}" for m in matches), f"{seconds:.0f}"])
+    print_table(["model", "sparsity of the blocks", "accuracy, %", "agrees with dense, %", "CPU seconds"], rows)
     if arguments.save:
         torch.save(to_dense(model).state_dict(), arguments.save)
-    report("SparseGPT alone", to_sparse(pruned, min_sparsity=0.7, report=False), seconds)
-    report("dense", dense, 0)
-    print_table(["model", "sparsity of the blocks", "accuracy, %", "CPU seconds"], rows[::-1])
 
 
 def flops(_):
@@ -182,8 +192,10 @@ if __name__ == "__main__":
     parser.add_argument("--split", choices=("valid", "test"), default="test")
     parser.add_argument("--sparsity", type=float, default=0.5)
     parser.add_argument("--windows", type=int, default=32, help=f"of {WINDOW} tokens, to score")
-    parser.add_argument("--steps", type=int, default=433, help="of recovery; 433 make an epoch")
-    parser.add_argument("--lr", type=float, default=5e-4)
+    parser.add_argument("--steps", type=int, default=3400, help="of recovery")
+    parser.add_argument("--lr", type=float, default=4e-4)
+    parser.add_argument("--replaced", type=float, default=0.1, help="the share of the tokens that random words replace")
+    parser.add_argument("--block", type=int, default=1, help="as for `prune`")
     parser.add_argument(
         "--bfloat16", action="store_true", help="run the teacher in it, on a CPU that has instructions for it"
     )

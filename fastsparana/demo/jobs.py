@@ -6,10 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/api/demo/jobs.ipynb #760e0c16
-import io
-import sys
 import time
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -62,8 +59,7 @@ def shrink_job(out: Path | None) -> str:
     set_seed(0)
     learn = silenced(Learner(digits_dls(bs=64).to(default_device()), mlp(64, 1024, 1024, 1024, 10), **classifying()))
     learn.fit_one_cycle(6, 2e-3)
-    with redirect_stdout(sys.stdout if sys.stdout.isatty() else io.StringIO()):  # A file needs no progress bars.
-        results = sparsity_tradeoff(learn, (0.7, 0.9, 0.95), "sparsegpt")
+    results = sparsity_tradeoff(learn, (0.7, 0.9, 0.95), "sparsegpt")
     if out:
         plot_tradeoff(results)
         _save(out / "shrink.png")

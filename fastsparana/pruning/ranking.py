@@ -7,8 +7,9 @@ __all__ = []
 
 # %% ../../nbs/api/pruning/ranking.ipynb #6766f307
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -29,35 +30,45 @@ ByLayer = dict[LayerWeights, Tensor]
 _SAMPLE = 2**14  # scores
 
 # %% ../../nbs/api/pruning/ranking.ipynb #bc638a81
-def _highest_of_array(scores: NDArray[Any], count: int) -> NDArray[np.bool_]:
-    "A sample brackets the threshold, so that only the few scores near it are partitioned."
-    sample = np.sort(scores[:: max(len(scores) // _SAMPLE, 1) | 1])
-    middle = len(sample) - len(sample) * count // len(scores)
+def _highest_of_arrays(parts: list[NDArray[Any]], count: int) -> list[NDArray[np.bool_]]:
+    "A sample brackets the threshold, so that only the few scores near it are copied and partitioned."
+    total = sum(map(len, parts))
+    sample = np.sort(np.concatenate([each[:: max(total // _SAMPLE, 1) | 1] for each in parts]))
+    middle = len(sample) - len(sample) * count // total
     margin = 4 * math.isqrt(min(middle, len(sample) - middle)) + 4  # four standard deviations of that rank
     low, high = sample[np.clip([middle - margin, middle + margin], 0, len(sample) - 1)]
-    low = max(low, np.finfo(scores.dtype).min)  # The pruned weights, at minus infinity, may be most of them.
-    chosen = scores > high
-    near, missing = np.flatnonzero((scores >= low) ^ chosen), count - int(np.count_nonzero(chosen))
-    if not 0 < missing <= len(near):
-        chosen, near, missing = np.zeros_like(chosen), np.arange(len(scores)), count
-    values = scores[near]
+    low = max(low, np.finfo(sample.dtype).min)  # The pruned weights, at minus infinity, may be most of them.
+    chosen = [each > high for each in parts]
+    near = [np.flatnonzero((each >= low) ^ above) for each, above in zip(parts, chosen, strict=True)]
+    missing = count - sum(int(np.count_nonzero(each)) for each in chosen)
+    if not 0 < missing <= sum(map(len, near)):
+        chosen, near, missing = list(map(np.zeros_like, chosen)), [np.arange(len(each)) for each in parts], count
+    values = np.concatenate([each[places] for each, places in zip(parts, near, strict=True)])
     threshold = np.partition(values, -missing)[-missing]
-    above = near[values > threshold]
-    chosen[above] = chosen[near[values == threshold][: missing - len(above)]] = True
+    wins = values > threshold
+    wins[np.flatnonzero(values == threshold)[: missing - np.count_nonzero(wins)]] = True
+    for mask, places in zip(chosen, near, strict=True):
+        mask[places], wins = wins[: len(places)], wins[len(places) :]
     return chosen
+
+
+def _highest_of_all(parts: Sequence[Tensor], count: int) -> list[Tensor]:
+    "For each of the 1-D `parts`, a mask of its scores that are among the `count` highest of them all."
+    if not 0 < count < sum(map(len, parts)):
+        return [torch.full_like(each, count > 0, dtype=torch.bool) for each in parts]
+    dtype = reduce(torch.promote_types, (each.dtype for each in parts), torch.float32)
+    if all(each.is_cpu for each in parts):  # NumPy selects several times faster than torch.
+        return list(map(torch.from_numpy, _highest_of_arrays([each.to(dtype).numpy() for each in parts], count)))
+    scores = torch.cat([each.to(parts[0].device, dtype) for each in parts])
+    threshold = scores.topk(count, sorted=False).values.min()
+    chosen = scores > threshold
+    chosen[(scores == threshold).nonzero()[: count - int(chosen.count_nonzero()), 0]] = True
+    return [mask.to(each.device) for mask, each in zip(chosen.split(list(map(len, parts))), parts, strict=True)]
 
 
 def highest(scores: Tensor, count: int) -> Tensor:
     "A mask of the `count` highest of the 1-D `scores`."
-    if not 0 < count < len(scores):
-        return torch.full_like(scores, count > 0, dtype=torch.bool)
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    if scores.is_cpu:  # NumPy selects several times faster than torch.
-        return torch.from_numpy(_highest_of_array(scores.numpy(), count))
-    threshold = scores.topk(count, sorted=False).values.min()
-    chosen = scores > threshold
-    chosen[(scores == threshold).nonzero()[: count - int(chosen.count_nonzero()), 0]] = True
-    return chosen
+    return _highest_of_all([scores], count)[0]
 
 
 def highest_along(scores: Tensor, counts: Tensor) -> Tensor:
@@ -142,17 +153,17 @@ class Ranking:
         chosen: ByLayer = {}
         for group in [list(shares)] if together else [[layer] for layer in shares]:
             first = group[0]
-            table = torch.cat([scores[layer].to(first.parameter.device) for layer in group], dim=1)
             if self.scope == "neuron":
                 fan_in = first.fan_in() if of_kept else torch.full_like(first.fan_in(), first.matrix_shape[1])
-                counts = (shares[first] * as_float64(fan_in)).round().long().to(table.device)
-                masks = list(_highest_in_rows(first, table, counts))
-            else:
-                sizes = [layer.kept().sum(1).tolist() if of_kept else [layer.size] * len(table) for layer in group]
-                totals = [sum(member) for member in zip(*sizes, strict=True)]
-                masks = [highest(row, round(shares[first] * total)) for row, total in zip(table, totals, strict=True)]
-            parts = torch.stack(masks).split([scores[layer].shape[1] for layer in group], dim=1)
-            chosen |= {layer: part.to(scores[layer].device) for layer, part in zip(group, parts, strict=True)}
+                counts = (shares[first] * as_float64(fan_in)).round().long().to(scores[first].device)
+                chosen[first] = _highest_in_rows(first, scores[first], counts)
+                continue
+            sizes = [layer.kept().sum(1).tolist() if of_kept else [layer.size] * len(scores[layer]) for layer in group]
+            masks = [
+                _highest_of_all([scores[layer][member] for layer in group], round(shares[first] * sum(own)))
+                for member, own in enumerate(zip(*sizes, strict=True))
+            ]
+            chosen |= dict(zip(group, map(torch.stack, zip(*masks, strict=True)), strict=True))
         return chosen
 
 # %% ../../nbs/api/pruning/ranking.ipynb #46058c3d

@@ -285,3 +285,10 @@ def test_the_highest_scores_are_those_of_a_stable_sort(count):
     for scores in (noise, (noise * 3).floor(), noise + (places % 13 == 0), noise.where(noise > 0.8, -torch.inf)):
         expected = scores.argsort(descending=True, stable=True)[:count].sort().values
         assert torch.equal(highest(scores, count).nonzero()[:, 0], expected)
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_only_a_terminal_gets_a_progress_bar(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: is_terminal)
+    prune(mlp(), 0.5, "wanda", dl=[data()[0]])
+    assert bool(capsys.readouterr().out) == is_terminal

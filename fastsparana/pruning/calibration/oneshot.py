@@ -6,12 +6,13 @@
 __all__ = []
 
 # %% ../../../nbs/api/pruning/calibration/oneshot.ipynb #54220fd1
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from fastprogress.fastprogress import progress_bar
+from fastprogress.fastprogress import IN_NOTEBOOK, progress_bar
 from torch import Tensor, nn
 
 from fastsparana.core.edits import Edit
@@ -124,7 +125,9 @@ def prune_calibrated(
         make_dense(edit, layer, masked=True)
     calibration = Calibration(target, list(targets), batches)
     edit.spill()
-    for stage in progress_bar(calibration.stages, display=target is model or "progress" in vars(target), leave=False):
+    # fastprogress would also draw into a file, and writes a little even when it is not displayed.
+    is_watched = (IN_NOTEBOOK or sys.stdout.isatty()) and (target is model or "progress" in vars(target))
+    for stage in progress_bar(calibration.stages, leave=False) if is_watched else calibration.stages:
         grams = calibration.observe(stage, whole=corrects)
         for layer in stage.layers:
             with torch.no_grad(), torch.autocast(layer.parameter.device.type, enabled=False):
