@@ -120,4 +120,4 @@ website:
       - contributing.ipynb
 
 metadata-files: [nbdev.yml]
-filters: [links.lua]
+filters: [links.lua, signatures.lua]
