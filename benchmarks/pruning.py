@@ -1,10 +1,11 @@
 """Pruning pretrained models from Hugging Face.
 
     perplexity [METHOD...]   distilgpt2 at --sparsity of its blocks' weights, in one shot, on WikiText-2
+    memory                   what SparseGPT allocates for that, beside the model
     recovery                 DistilBERT for SST-2 at 90% of its blocks' weights: SparseGPT, then distillation
     flops                    the multiply-adds that ResNet-18 keeps at 90%, with and without a budget
 
-Settings are chosen with --split valid. Times are CPU seconds, so run on one thread.
+Settings are chosen with --split valid. OMP_NUM_THREADS sets the number of threads.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from harness import data_file, hardware, print_table
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from fastsparana.core.memory import peak_memory
 from fastsparana.pruning.analysis.statistics import layer_table, model_sparsity
 from fastsparana.pruning.distillation.callback import DistillCallback
 from fastsparana.pruning.prune import prune
@@ -57,17 +59,24 @@ def perplexity(arguments):
     scored = spread(windows("test.raw.txt") if arguments.split == "test" else valid, arguments.windows, offset=1)
     base, rows = perplexity_of(dense, scored), []
     for method in arguments.words or ["magnitude", "wanda", "sparsegpt", "sparsegpt 2:4"]:
-        options = {"pattern": (2, 4)} if "2:4" in method else {}
-        model, start = deepcopy(dense), time.process_time()
+        options = {"pattern": (2, 4)} if "2:4" in method else {"block": arguments.block}
+        model, start = deepcopy(dense), time.perf_counter()
         batches = spread(valid, 32).split(4)
         prune(model, arguments.sparsity, method.split()[0], dl=batches, layers="transformer.h", **options)
-        seconds, found = time.process_time() - start, perplexity_of(model, scored)
+        seconds, found = time.perf_counter() - start, perplexity_of(model, scored)
         sparsity = model_sparsity(model, "transformer.h")
         rows.append([method, f"{sparsity:.1%}", f"{found:.1f}", f"{found / base:.2f}×", f"{seconds:.0f}"])
         print(rows[-1], flush=True)
     print_table(
-        ["method", "sparsity", "perplexity", "over dense", "CPU seconds"], [["dense", "", f"{base:.1f}", "", ""], *rows]
+        ["method", "sparsity", "perplexity", "over dense", "seconds"], [["dense", "", f"{base:.1f}", "", ""], *rows]
     )
+
+
+def memory(arguments):
+    model, batches = AutoModelForCausalLM.from_pretrained(GPT2), spread(windows("valid.tokens.txt"), 32).split(4)
+    peak = peak_memory(lambda: prune(model, arguments.sparsity, "sparsegpt", dl=batches, layers="transformer.h"))
+    sizes = sum(each.nbytes for each in model.parameters()), peak
+    print_table(["model, MB", "peak beside it, MB"], [[f"{each / 1e6:.0f}" for each in sizes]])
 
 
 def sentences(trees, bs=32):
@@ -185,7 +194,7 @@ def flops(_):
 
 
 if __name__ == "__main__":
-    commands = {each.__name__: each for each in (perplexity, recovery, flops)}
+    commands = {each.__name__: each for each in (perplexity, memory, recovery, flops)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("command", choices=commands)
     parser.add_argument("words", nargs="*")

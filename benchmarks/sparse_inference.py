@@ -6,8 +6,8 @@
     resnet     ResNet-18 with 90% gone from each convolution but the first, on 8 images of 224²
     storages   one layer in each storage, by sparsity and rows, and the fixed cost of a call
 
-Weights are pruned by magnitude, layer by layer. For DistilBERT, --recovered takes the state_dict that
-`benchmarks/pruning.py recovery` trains, which `accuracy` needs.
+Weights are pruned by magnitude, layer by layer. For DistilBERT, --recovered takes the state_dicts that
+`benchmarks/pruning.py recovery` trains, without and with --block 4, which `accuracy` needs.
 """
 
 import argparse
@@ -19,17 +19,18 @@ import warnings
 from copy import deepcopy
 from pathlib import Path
 
-import numpy as np
 import torch
 from harness import data_file, hardware, print_table
 from torch import nn
 
+from fastsparana.pruning.prune import prune
 from fastsparana.sparse.convert import to_sparse
 from fastsparana.sparse.layers import SparseLinear
 from fastsparana.sparse.saving.files import save_sparse
 
 GPT2, BERT = "openai-community/gpt2", "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 BASELINE = "dense, ONNX Runtime, int8"
+BLOCKS = {"90% sparse": 1, "90% in blocks of 4": 4}
 
 
 def medians(contenders, rounds, calls):
@@ -45,16 +46,6 @@ def medians(contenders, rounds, calls):
     return {name: statistics.median(times) for name, times in seconds.items()}
 
 
-def thin(weights, sparsity):
-    for weight in weights:
-        sizes, gone = weight.abs(), round(sparsity * weight.numel())
-        weight.mul_(sizes > float(np.partition(sizes.numpy(), gone - 1, axis=None)[gone - 1]))
-
-
-def matrices(module):
-    return [each for each in module.parameters() if each.ndim == 2]
-
-
 def each_thread_count(args):
     for threads in args.threads:
         torch.set_num_threads(threads)
@@ -67,7 +58,7 @@ def generate(args):
     models, rows = {"dense": AutoModelForCausalLM.from_pretrained(GPT2).eval()}, []
     for sparsity in (0.5, 0.7):
         model = deepcopy(models["dense"])
-        thin(matrices(model.transformer.h), sparsity)
+        prune(model, sparsity, scope="layer", layers="transformer.h")
         models[f"{sparsity:.0%}"] = to_sparse(model, report=False)
         models[f"{sparsity:.0%}, int8"] = to_sparse(deepcopy(model), report=False, int8=True)
     prompt, options = torch.randint(50_000, (1, 8)), {"min_new_tokens": 16, "max_new_tokens": 16, "pad_token_id": 0}
@@ -113,22 +104,24 @@ def onnx_model(file):
 
 
 @functools.cache
-def bert_models(recovered):
+def bert_models(*recovered):
     from transformers import AutoModelForSequenceClassification
 
     dense = AutoModelForSequenceClassification.from_pretrained(BERT)
-    sparse = deepcopy(dense)
-    if recovered:
-        sparse.load_state_dict(torch.load(recovered))
-    else:
-        thin(matrices(sparse.distilbert.transformer), 0.9)
-    rounded = to_sparse(deepcopy(to_sparse(sparse, report=False)), report=False, int8=True)
-    models = {"dense, torch": dense, "90% sparse": sparse, "90% sparse, int8": rounded}
+    models = {"dense, torch": dense}
+    for (name, block), file in zip(BLOCKS.items(), recovered or (None, None), strict=True):
+        sparse = deepcopy(dense)
+        if file:
+            sparse.load_state_dict(torch.load(file))
+        else:
+            prune(sparse, 0.9, scope="layer", layers="distilbert.transformer", block=block)
+        models[name] = to_sparse(sparse, report=False)
+        models[f"{name}, int8"] = to_sparse(deepcopy(sparse), report=False, int8=True)
     return {name: Logits(model).eval() for name, model in models.items()}
 
 
 def bert_contenders(args):
-    models = bert_models(args.recovered)
+    models = bert_models(*args.recovered)
     return {name: onnx_model(file) for name, file in onnx_files(models["dense, torch"], args.folder).items()} | models
 
 
@@ -136,7 +129,7 @@ def bert(args):
     header, columns = ["Model"], []
     for threads in each_thread_count(args):
         contenders = bert_contenders(args)
-        for sentences, rounds, calls in ((1, 9, 5), (32, 5, 1)):
+        for sentences, rounds, calls in ((1, 21, 5), (32, 9, 1)):
             ids = torch.randint(1000, 20_000, (sentences, 24))
             runs = {name: functools.partial(model, ids, torch.ones_like(ids)) for name, model in contenders.items()}
             seconds = medians(runs, rounds, calls)
@@ -156,7 +149,7 @@ def accuracy(args):
     tokenizer, labels = AutoTokenizer.from_pretrained(BERT), torch.tensor([tree.label == "positive" for tree in trees])
     texts = [" ".join(tree.words) for tree in trees]
     batches = [tokenizer(texts[i : i + 32], padding=True, return_tensors="pt") for i in range(0, len(texts), 32)]
-    models, rows = bert_models(args.recovered), []
+    models, rows = bert_models(*args.recovered), []
     files = onnx_files(models["dense, torch"], args.folder)
     for name, model in models.items():
         save_sparse(model, files.setdefault(name, args.folder / f"{name}.safetensors"))
@@ -164,7 +157,7 @@ def accuracy(args):
         predicted = torch.cat([model(each.input_ids, each.attention_mask).argmax(1) for each in batches])
         size, correct = files[name].stat().st_size, (predicted == labels).double().mean()
         rows.append(
-            [name, f"{correct:.1%}", f"{size / 1e6:.0f}", f"{size / files['dense, torch'].stat().st_size:.2f}×"]
+            [name, f"{correct:.2%}", f"{size / 1e6:.0f}", f"{size / files['dense, torch'].stat().st_size:.2f}×"]
         )
     print_table(["Model", "Accuracy", "File, MB", "Over dense"], rows)
 
@@ -174,7 +167,7 @@ def resnet_calls():
 
     dense, x = timm.create_model("resnet18.a1_in1k", pretrained=True).eval(), torch.randn(8, 3, 224, 224)
     sparse = deepcopy(dense)
-    thin([each.weight for each in sparse.modules() if isinstance(each, nn.Conv2d)][1:], 0.9)
+    prune(sparse, 0.9, scope="layer", layers=[each for each in sparse.modules() if isinstance(each, nn.Conv2d)][1:])
     to_sparse(sparse, report=False)
     formats = {"contiguous": torch.contiguous_format, "channels last": torch.channels_last}
     return {
@@ -187,7 +180,7 @@ def resnet_calls():
 def resnet(args):
     calls, rows = resnet_calls(), []
     for threads in each_thread_count(args):
-        seconds = list(medians(calls, rounds=5, calls=1).values())
+        seconds = list(medians(calls, rounds=15, calls=1).values())
         rows.append(
             [threads, *(f"{each * 1e3:.0f}" for each in seconds), f"{min(seconds[:2]) / min(seconds[2:]):.2f}×"]
         )
@@ -204,10 +197,12 @@ def storages(args):
         for layer in stacks["bitmap"]:
             layer.store_columns(layer.col_indices, as_bitmap=True)
         stacks["int8"] = to_sparse(nn.ModuleList(deepcopy(stacks["columns"])), int8=True)
+        stacks["blocks"] = to_sparse(prune(nn.ModuleList(deepcopy(dense)), sparsity, scope="layer", block=4))
+        stacks["blocks, int8"] = to_sparse(deepcopy(stacks["blocks"]), int8=True)
         speeds = {name: [] for name in list(stacks)[1:]}
         for x in (torch.randn(count, 768) for count in counts):
             calls = {name: lambda x=x, stack=stack: [each(x) for each in stack] for name, stack in stacks.items()}
-            seconds = medians(calls, rounds=3, calls=1)
+            seconds = medians(calls, rounds=5, calls=1)
             for name, row in speeds.items():
                 row.append(f"{seconds['dense'] / seconds[name]:.1f}×")
         rows += [[f"{sparsity:.0%}", name, *row] for name, row in speeds.items()]
@@ -224,7 +219,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--recovered", help="a state_dict of the pruned DistilBERT")
+    parser.add_argument("--recovered", nargs=2, default=(), help="the two state_dicts of the pruned DistilBERT")
     parser.add_argument("--folder", type=Path, help="where to keep the exported models between runs")
     arguments = parser.parse_args()
     warnings.simplefilter("ignore", torch.jit.TracerWarning)
