@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from fastai.basics import Callback, load_learner
 from sklearn.model_selection import KFold
 
-from fastsparana.ensemble import selection
+from fastsparana.ensemble import racing
 from fastsparana.ensemble.racing import SelectMembersCallback
 from tests.ensemble.support import make_dls, quiet, together
 
@@ -83,7 +83,7 @@ def test_the_callback_ends_with_the_best_selection_of_each_members_best_epoch():
 
 def test_a_time_budget_ends_the_fit_inside_an_epoch(monkeypatch):
     learn = together(make_dls(), cbs=SelectMembersCallback(seconds=8))
-    monkeypatch.setattr(selection, "monotonic", lambda: getattr(learn, "train_iter", 0))
+    monkeypatch.setattr(racing, "monotonic", lambda: getattr(learn, "train_iter", 0))
     learn.fit(50)
     assert learn.train_iter == 8
     assert len(learn.recorder.values) == 2
